@@ -1,0 +1,207 @@
+#include "watch/diagnosis.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "watch/report.hpp"
+
+namespace lockstep::watch {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a report waits for ranks that have not yet said where they are.
+constexpr auto kStragglers = 400ms;
+/// Bytes that a rank on another host sent before it went may still be on their way.
+constexpr auto kInFlight = 500ms;
+/// Gives a thread that has not communicated yet the time to start.
+constexpr auto kDeadlock = 1000ms;
+
+bool is_collective(const Pending& wait) { return wait.id.role <= Role::bucket; }
+
+bool contains(const std::vector<int>& ranks, int rank) {
+  return std::ranges::find(ranks, rank) != ranks.end();
+}
+
+std::vector<Witness> all_waits(const Snapshot& snapshot) {
+  std::vector<Witness> waits;
+  for (int rank = 0; std::cmp_less(rank, snapshot.statuses.size()); ++rank) {
+    const std::vector<Pending>& own = snapshot.statuses[rank].waits;
+    for (const Pending& wait : own) {
+      // A bucket matters only once its round waits for it: the backward that sent it may fail.
+      const bool needed = std::ranges::any_of(own, [&](const Pending& other) {
+        return other.id.stream == wait.id.stream && other.id.role != Role::bucket;
+      });
+      if (needed && wait.id.role != Role::callbacks) {
+        waits.push_back({rank, &wait});
+      }
+    }
+  }
+  return waits;
+}
+
+/// The ranks that could be the other end of a send or receive.
+std::vector<int> partners(const Witness& witness) {
+  const Pending& wait = *witness.wait;
+  std::vector<int> ranks = wait.id.peer < 0 ? wait.ranks : std::vector{wait.id.peer};
+  if (wait.id.peer < 0) {
+    std::erase(ranks, witness.rank);
+  }
+  return ranks;
+}
+
+bool has_counterpart(const Status& partner, const Witness& witness) {
+  const CallId& call = witness.wait->id;
+  return std::ranges::any_of(partner.posted, [&](const CallId& other) {
+    return other.stream == call.stream && other.tag == call.tag && other.role != call.role &&
+           (other.peer == witness.rank || other.peer < 0);
+  });
+}
+
+std::optional<Finding> find_mismatch(const Snapshot& snapshot, const std::vector<Witness>& waits) {
+  std::map<std::pair<uint64_t, uint64_t>, std::vector<Witness>> calls;
+  for (const Witness& witness : waits) {
+    const Pending& wait = *witness.wait;
+    if (is_collective(wait)) {
+      calls[{wait.id.stream, wait.id.number}].push_back(witness);
+    } else if (wait.mismatched) {
+      const int sender = wait.missing.front();
+      return Finding{
+          Failure{Fault::mismatch, report_mismatch(snapshot, {witness}, {witness.rank, sender})},
+          {},
+          snapshot.statuses[sender].waits.empty() ? kStragglers : 0ms};
+    }
+  }
+  for (const auto& [id, callers] : calls) {
+    const Pending& first = *callers.front().wait;
+    if (std::ranges::any_of(callers, [&](const Witness& caller) {
+          return caller.wait->mismatched || caller.wait->signature != first.signature;
+        })) {
+      const bool complete = std::ranges::all_of(first.ranks, [&callers = callers](int rank) {
+        return std::ranges::find(callers, rank, &Witness::rank) != callers.end();
+      });
+      return Finding{Failure{Fault::mismatch, report_mismatch(snapshot, callers, first.ranks)},
+                     {},
+                     complete ? 0ms : kStragglers};
+    }
+  }
+  return std::nullopt;
+}
+
+/// The ranks whose departure means that this wait will never end.
+std::vector<int> lost_to(const Snapshot& snapshot, const Witness& witness) {
+  const Pending& wait = *witness.wait;
+  const auto gone = [&](int rank) {
+    const Status& status = snapshot.statuses[rank];
+    return status.gone() || status.stream(wait.id.stream).closed;
+  };
+  std::vector<int> lost;
+  if (is_collective(wait)) {
+    // No rank finishes a collective before all have issued it.
+    const bool unfinished = std::ranges::any_of(awaited(snapshot, witness), [&](int rank) {
+      return snapshot.statuses[rank].presence == Presence::running;
+    });
+    std::ranges::copy_if(wait.ranks, std::back_inserter(lost), [&](int rank) {
+      const Status& status = snapshot.statuses[rank];
+      // Whoever leaves in good order says exactly how far it got. The dead do not.
+      return gone(rank) && status.stream(wait.id.stream).finished < wait.id.number &&
+             (status.presence <= Presence::left || unfinished || contains(wait.missing, rank));
+    });
+  } else if (const std::vector<int> ranks = partners(witness); std::ranges::all_of(ranks, gone)) {
+    lost = ranks;
+  }
+  return lost.empty() && wait.broken ? wait.missing : lost;
+}
+
+std::optional<Finding> find_loss(const Snapshot& snapshot, const std::vector<Witness>& waits) {
+  std::optional<Finding> best;
+  for (const Witness& witness : waits) {
+    if (snapshot.members[witness.rank].host != snapshot.host) {
+      continue;  // every host looks after its own waits
+    }
+    const std::vector<int> lost = lost_to(snapshot, witness);
+    const bool near = std::ranges::any_of(
+        lost, [&](int rank) { return snapshot.members[rank].host == snapshot.host; });
+    if (!lost.empty() && (near || !best)) {
+      best = Finding{{Fault::peer_lost, report_loss(snapshot, witness, lost)},
+                     {witness},
+                     near ? 0ms : kInFlight};
+      if (near) {
+        break;
+      }
+    }
+  }
+  return best;
+}
+
+// A rank is free if it is not blocked, or if one of its waits can be ended by free ranks.
+std::optional<Finding> find_deadlock(const Snapshot& snapshot, const std::vector<Witness>& waits) {
+  std::vector<bool> stuck(snapshot.statuses.size());
+  std::vector<std::vector<int>> needs;
+  for (const Witness& witness : waits) {
+    stuck[witness.rank] = snapshot.statuses[witness.rank].blocked;
+    needs.push_back(awaited(snapshot, witness));
+  }
+  const auto is_free = [&](int rank) { return !stuck[rank] && !snapshot.statuses[rank].gone(); };
+  const auto is_stuck = [&](int rank) { return static_cast<bool>(stuck[rank]); };
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (size_t i = 0; i < waits.size(); ++i) {
+      const bool can_end =
+          std::ranges::none_of(needs[i], is_stuck) ||
+          (!is_collective(*waits[i].wait) && std::ranges::any_of(needs[i], is_free));
+      if (can_end && stuck[waits[i].rank]) {
+        stuck[waits[i].rank] = false;
+        changed = true;
+      }
+    }
+  }
+  std::vector<Witness> witnesses;
+  std::ranges::copy_if(waits, std::back_inserter(witnesses),
+                       [&](const Witness& witness) { return is_stuck(witness.rank); });
+  if (witnesses.empty()) {
+    return std::nullopt;
+  }
+  return Finding{{Fault::deadlock, report_deadlock(snapshot, witnesses)}, witnesses, kDeadlock};
+}
+
+std::optional<Finding> find_timeout(const Snapshot& snapshot, const std::vector<Witness>& waits) {
+  for (const Witness& witness : waits) {
+    if (witness.wait->overdue) {
+      const bool complete = std::ranges::none_of(witness.wait->ranks, [&](int rank) {
+        return snapshot.statuses[rank].presence == Presence::unknown;
+      });
+      return Finding{
+          {Fault::timeout, report_timeout(snapshot, witness)}, {}, complete ? 0ms : kStragglers};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<int> awaited(const Snapshot& snapshot, const Witness& witness) {
+  const Pending& wait = *witness.wait;
+  std::vector<int> ranks = is_collective(wait) ? wait.ranks : partners(witness);
+  const auto has_called = [&](int rank) {
+    const Status& status = snapshot.statuses[rank];
+    return is_collective(wait) ? status.stream(wait.id.stream).issued >= wait.id.number
+                               : has_counterpart(status, witness);
+  };
+  if (std::erase_if(ranks, has_called) != 0 && !is_collective(wait)) {
+    ranks.clear();  // one partner is enough
+  }
+  return ranks;
+}
+
+std::optional<Finding> diagnose(const Snapshot& snapshot) {
+  const std::vector<Witness> waits = all_waits(snapshot);
+  for (const auto find : {find_mismatch, find_loss, find_timeout, find_deadlock}) {
+    if (std::optional<Finding> finding = find(snapshot, waits)) {
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace lockstep::watch

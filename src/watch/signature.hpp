@@ -1,0 +1,43 @@
+// What ranks must agree on when they make a call together.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep::watch {
+
+/// A string literal, hashed by the compiler so that comparing signatures costs nothing.
+struct Word {
+  constexpr Word() = default;
+  consteval Word(const char* literal) : text(literal) {  // NOLINT(google-explicit-constructor)
+    for (const char letter : text) {
+      hash = hash * 131 + static_cast<unsigned char>(letter);
+    }
+  }
+
+  std::string_view text;
+  uint64_t hash = 0;
+};
+
+struct Signature {
+  Word operation;
+  Word dtype{};
+  int64_t count = -1;            // elements, if the call has one size
+  std::vector<int64_t> sizes{};  // elements, if it has several
+  Word reduce_op{};
+  Word role{};  // what `rank` is to the call: "src" or "dst"
+  int rank = -1;
+  int tag = 0;
+  uint64_t detail = 0;  // a hash of anything else that must be equal
+
+  /// For calls that the user did not spell out. Shown in place of the above, and not compared.
+  std::string title{};
+
+  uint64_t hash() const;
+  /// Such as "all_reduce(float32[1], SUM)".
+  std::string describe() const;
+};
+
+}  // namespace lockstep::watch

@@ -1,0 +1,77 @@
+#include "watch/wait.hpp"
+
+#include "watch/census.hpp"
+#include "watch/language.hpp"
+
+namespace lockstep::watch {
+
+Pending& Wait::enter() {
+  if (!pending_) {
+    census::note_call();
+    start_ = traced_ ? start_ : Clock::now() - shm::kTick;
+    Pending pending;
+    pending.id = id_;
+    pending.signature = signature();
+    pending.in_helper = census::in_helper();
+    pending.ranks = stream_.ranks();
+    pending.operation = signature_.operation.text;
+    pending.call = signature_.describe();
+    pending.group = stream_.group();
+    pending.site = site_ != nullptr ? *site_ : language().call_site();
+    Watch& watch = stream_.watch();
+    const std::scoped_lock lock(watch.mutex_);
+    pending.serial = watch.next_serial_++;
+    pending_ = watch.waits_.insert(watch.waits_.end(), std::move(pending));
+    watch.changed_.notify_all();
+  }
+  return **pending_;
+}
+
+void Wait::end() {
+  if (traced_) {
+    trace::record(signature_.describe(), stream_.group(), start_);
+  }
+  if (pending_) {
+    const std::scoped_lock lock(stream_.watch().mutex_);
+    stream_.watch().waits_.erase(*pending_);
+  }
+}
+
+void Wait::waiting_for(std::span<const int> ranks) {
+  language().check_interrupt();
+  stream_.check();
+  Pending& pending = enter();
+  const std::chrono::duration<double> waited = Clock::now() - start_;
+  const std::scoped_lock lock(stream_.watch().mutex_);
+  pending.missing.assign(ranks.begin(), ranks.end());
+  pending.seconds = waited.count();
+  pending.overdue = waited >= timeout_;
+  ++pending.ticks;
+}
+
+template <typename Mark>
+void Wait::await_verdict(std::span<const int> ranks, Mark mark) {
+  waiting_for(ranks);
+  Pending& pending = enter();
+  {
+    const std::scoped_lock lock(stream_.watch().mutex_);
+    mark(pending);
+  }
+  for (;;) {
+    std::this_thread::sleep_for(shm::kTick);
+    waiting_for(ranks);
+  }
+}
+
+void Wait::mismatched(const std::string& note, std::span<const int> ranks) {
+  await_verdict(ranks, [&](Pending& pending) {
+    pending.mismatched = true;
+    pending.note = note;
+  });
+}
+
+void Wait::disconnected(std::span<const int> ranks) {
+  await_verdict(ranks, [](Pending& pending) { pending.broken = true; });
+}
+
+}  // namespace lockstep::watch

@@ -1,0 +1,171 @@
+#include "watch/watch.hpp"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <utility>
+
+#include "watch/census.hpp"
+#include "watch/language.hpp"
+#include "watch/report.hpp"
+#include "watch/stream.hpp"
+#include "watch/text.hpp"
+
+namespace lockstep::watch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kIdleBeat = 50ms;
+
+int seat_of(const std::vector<Member>& members, int rank) {
+  return static_cast<int>(std::ranges::count(members.begin(), members.begin() + rank,
+                                             members[rank].host, &Member::host));
+}
+
+}  // namespace
+
+Watch::Watch(std::vector<Member> members, int rank, std::shared_ptr<shm::Arena> arena,
+             Courier* courier)
+    : members_(std::move(members)),
+      rank_(rank),
+      seat_(seat_of(members_, rank)),
+      fork_depth_(shm::fork_depth()),
+      board_(std::move(arena)),
+      courier_(courier),
+      inspector_(members_, rank, board_, courier) {
+  std::unique_lock lock(mutex_);
+  thread_ = std::thread([this] { run(); });
+  changed_.wait(lock, [this] { return seated_; });
+}
+
+Watch::~Watch() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+Status Watch::status() {
+  Status status;
+  const std::scoped_lock lock(mutex_);
+  status.presence = leaving_ ? Presence::left : Presence::running;
+  status.progress = progress_;
+  status.streams.assign(closed_.begin(), closed_.end());
+  for (const Stream* stream : streams_) {
+    stream->describe(status);
+  }
+  if (!leaving_) {
+    status.waits.assign(waits_.begin(), waits_.end());
+    status.blocked = std::ssize(waits_) >= census::count();
+  }
+  return status;
+}
+
+void Watch::run() {
+  census::become_helper();
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  board_.occupy(seat_);
+  std::unique_lock lock(mutex_);
+  seated_ = true;
+  changed_.notify_all();
+  for (bool vacated = false; !vacated || !stopping_;) {
+    const bool ending = stopping_ || leaving_;
+    const bool waiting = !waits_.empty();
+    lock.unlock();
+    if (!vacated) {
+      board_.publish(seat_, status());
+    }
+    if (ending && !std::exchange(vacated, true)) {
+      board_.vacate(seat_);
+    }
+    if (!waiting || !healthy()) {
+      board_.release(seat_);
+    } else if (board_.lease(seat_)) {
+      if (const std::optional<Failure> failure = inspector_.inspect()) {
+        fail(*failure);
+      }
+    }
+    if (courier_ != nullptr) {
+      courier_->tick();
+    }
+    lock.lock();
+    changed_.notify_all();
+    seated_ = !vacated;
+    changed_.wait_for(lock, waiting || ending ? shm::kTick : kIdleBeat, [&] {
+      return stopping_ || (leaving_ && !vacated) || (!waiting && !waits_.empty());
+    });
+  }
+}
+
+void Watch::check_process() const {
+  if (fork_depth_ != shm::fork_depth()) [[unlikely]] {
+    raise({Fault::closed,
+           "this process is a forked child of the one that created the process group, and cannot "
+           "use it. Make the call in the parent."});
+  }
+}
+
+void Watch::check() const {
+  check_process();
+  if (!healthy()) [[unlikely]] {
+    raise(board_.failed() ? board_.failure()
+                          : Failure{Fault::closed, "the process group has been destroyed"});
+  }
+}
+
+void Watch::fail(const Failure& failure) {
+  if (!board_.fail(failure)) {
+    return;
+  }
+  for (int rank = 0; std::cmp_less(rank, members_.size()); ++rank) {
+    if (members_[rank].host != members_[rank_].host) {
+      courier_->send(rank, {.kind = Message::Kind::failure, .failure = failure});
+    }
+  }
+}
+
+void Watch::abandon(const std::string& call, const std::string& reason) {
+  if (healthy()) {
+    fail({Fault::peer_lost, concat(introduce(members_[rank_]), " gave up in the middle of ", call,
+                                   ": ", reason.substr(0, reason.find('\n')))});
+  }
+}
+
+Status Watch::leave() {
+  std::unique_lock lock(mutex_);
+  leaving_ = true;
+  changed_.notify_all();
+  changed_.wait(lock, [this] { return !seated_; });
+  lock.unlock();
+  return status();
+}
+
+void Watch::deliver(int from, Message message) {
+  if (message.kind == Message::Kind::question) {
+    courier_->send(from, {.kind = Message::Kind::answer, .statuses = inspector_.local_statuses()});
+  } else if (message.kind == Message::Kind::failure) {
+    board_.fail(message.failure);
+  } else {
+    inspector_.hear(from, std::move(message));
+  }
+}
+
+void Watch::count_round(double waiting_seconds) {
+  std::unique_lock lock(mutex_);
+  ++progress_.rounds;
+  progress_.waiting_seconds += waiting_seconds;
+  if (const Clock::time_point now = Clock::now(); now - site_taken_ > 250ms) {
+    site_taken_ = now;
+    lock.unlock();
+    std::string site = language().call_site();
+    lock.lock();
+    progress_.site = std::move(site);
+  }
+}
+
+}  // namespace lockstep::watch
