@@ -1,0 +1,67 @@
+// A process group: the user's collectives, the user's sends and receives, and the rounds of wrapped
+// models. Each has its own stream, so that none can pair with another.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "comm/channel.hpp"
+#include "comm/messenger.hpp"
+
+namespace lockstep::comm {
+
+class Group {
+ public:
+  Group(std::string name, const Circle& circle, Timeout timeout)
+      : name_(std::move(name)),
+        timeout_(timeout),
+        calls_(shm::make_process_local<Channel>(circle, watch::Role::collective)),
+        rounds_(shm::make_process_local<Channel>(circle.derive(1), watch::Role::round)),
+        messenger_(shm::make_process_local<Messenger>(circle.derive(2))) {}
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() { messenger_->close(); }
+
+  const std::string& name() const { return name_; }
+  const Circle& circle() const { return calls_->circle(); }
+  Timeout timeout() const { return timeout_; }
+  void set_timeout(Timeout timeout) { timeout_ = timeout; }
+
+  const std::shared_ptr<Channel>& calls() const { return calls_; }
+  Channel& rounds() const { return *rounds_; }
+  const std::shared_ptr<Messenger>& messenger() const { return messenger_; }
+
+  /// Numbers the models that are wrapped on this group, from 1.
+  uint64_t next_model() { return ++models_; }
+
+  /// Finishes the collectives that nobody has waited for. Their errors stay with them.
+  void drain() {
+    try {
+      calls_->drain();
+    } catch (const std::exception&) {
+      if (circle().job->watch().healthy()) {  // then it was Ctrl-C
+        throw;
+      }
+    }
+  }
+
+  void close() {
+    closed_ = true;
+    calls_->close();
+    rounds_->close();
+    messenger_->close();
+  }
+  bool closed() const { return closed_; }
+
+ private:
+  std::string name_;
+  std::atomic<Timeout> timeout_;
+  std::atomic<bool> closed_{false};
+  std::atomic<uint64_t> models_{0};
+  std::shared_ptr<Channel> calls_;
+  std::shared_ptr<Channel> rounds_;
+  std::shared_ptr<Messenger> messenger_;
+};
+
+}  // namespace lockstep::comm

@@ -1,0 +1,175 @@
+#include "comm/messenger.hpp"
+
+#include <thread>
+
+#include "watch/text.hpp"
+
+namespace lockstep::comm {
+namespace {
+
+using namespace std::chrono_literals;
+using State = shm::Transfer::State;
+
+// c10d makes a blocking send of an isend and a wait. Waking a helper for each would cost more than
+// the transfer, so the sweeper looks by itself, this often.
+constexpr auto kSweep = 1ms;
+constexpr auto kLinger = 500ms;
+
+class Count {
+ public:
+  explicit Count(std::atomic<int>& count) : count_(count) { ++count_; }
+  Count(const Count&) = delete;
+  Count& operator=(const Count&) = delete;
+  ~Count() { --count_; }
+
+ private:
+  std::atomic<int>& count_;
+};
+
+}  // namespace
+
+Messenger::Messenger(Circle circle)
+    : circle_(std::move(circle)),
+      stream_(circle_.job->watch(), circle_.key, circle_.title, circle_.ranks),
+      route_(make_route(circle_)) {}
+
+void Messenger::start(const std::shared_ptr<Post>& post) {
+  stream_.check();
+  watch::census::note_call();
+  post->id = {.role = post->sending ? watch::Role::send : watch::Role::receive,
+              .stream = stream_.id(),
+              .peer = post->peer < 0 ? -1 : circle_.ranks[post->peer],
+              .tag = post->tag};
+  const std::scoped_lock lock(mutex_);
+  stream_.check();
+  route_->start(post);
+  post->posting = stream_.post(post->id);
+  post->entry = open_.insert(open_.end(), post);
+  post->started = last_start_ = shm::Clock::now();
+  if (!std::exchange(sweeping_, true)) {
+    circle_.job->helpers().run_quietly([self = shared_from_this()] { self->sweep(); });
+  }
+}
+
+void Messenger::settle(Post& post, const std::exception_ptr& error) {
+  OnDone on_done;  // holds tensors, so it is released outside the locks
+  std::shared_ptr<Post> entry;
+  std::call_once(post.settled, [&] {
+    on_done = std::exchange(post.on_done, nullptr);
+    on_done(error);
+    stream_.withdraw(post.posting);
+    const std::scoped_lock lock(mutex_);
+    entry = std::move(*post.entry);
+    open_.erase(post.entry);
+  });
+}
+
+bool Messenger::wait(Post& post, Timeout limit, Timeout timeout) {
+  if (post.state != State::done) {
+    stream_.check();
+    watch::census::note_call();
+    const Count waiter(waiters_);
+    const Count follower(post.followers);
+    Wait wait(stream_, post.id, post.signature, timeout);
+    const std::span peers =
+        post.peer < 0 ? std::span(stream_.ranks()) : std::span<const int>(&post.id.peer, 1);
+    const auto await = [&](const auto& tick) {
+      route_->await(post, circle_.job->patience(), tick);
+    };
+    if (!within(limit, await, [&] { wait.waiting_for(peers); })) {
+      return false;
+    }
+    if (post.broken) {
+      wait.disconnected(peers);
+    }
+    if (post.state == State::mismatched) {
+      wait.mismatched(
+          watch::concat("Rank ", circle_.global_rank(post.source), " sent ",
+                        post.describe(post.offered), ", and rank ", circle_.global_rank(circle_.me),
+                        " expected ", post.describe(post.label),
+                        ". A send and its receive need the same dtype and size."),
+          {&circle_.ranks[post.source], 1});
+    }
+  }
+  settle(post, nullptr);
+  return true;
+}
+
+void Messenger::attend(const std::shared_ptr<Post>& post) {
+  if (post->attended.exchange(true)) {
+    return;
+  }
+  circle_.job->helpers().run([self = shared_from_this(), post] {
+    try {
+      self->wait(*post, watch::kForever, watch::kForever);
+    } catch (const std::exception&) {
+      self->follow(post, [] {});
+    }
+  });
+}
+
+void Messenger::follow(const std::shared_ptr<Post>& post, const Route::Tick& tick) {
+  try {
+    // An engine cannot take a receive back, so one outlives its group until the job ends.
+    const auto check = [&] { route_->moves_all() ? stream_.check() : stream_.watch().check(); };
+    check();
+    route_->await(*post, shm::Patience::crowded(), [&] {
+      check();
+      tick();
+    });
+    conclude(post);
+  } catch (const std::exception&) {
+    route_->close();
+    settle(*post, std::current_exception());
+  }
+}
+
+void Messenger::conclude(const std::shared_ptr<Post>& post) {
+  if (post->state == State::done) {
+    settle(*post, nullptr);
+  } else if (post->state == State::mismatched && post->followers == 0) {
+    attend(post);
+  }
+}
+
+std::vector<std::shared_ptr<Post>> Messenger::open_posts() {
+  const std::scoped_lock lock(mutex_);
+  return {open_.begin(), open_.end()};
+}
+
+void Messenger::sweep() {
+  for (;; std::this_thread::sleep_for(kSweep)) {
+    const shm::Clock::time_point now = shm::Clock::now();
+    bool moving = route_->moves_all();
+    for (const std::shared_ptr<Post>& post : open_posts()) {
+      if (post->followers > 0 || post->attended) {
+        continue;
+      }
+      if (moving && waiters_ == 0) {  // until one of them takes a whole tick
+        moving = within(Timeout::zero(), [&](const auto& tick) { follow(post, tick); }, [] {});
+      } else if (post->ended()) {
+        follow(post, [] {});
+      } else if (!route_->moves_all() && now - post->started > kSweep) {
+        ++post->followers;
+        circle_.job->helpers().run_quietly([self = shared_from_this(), post] {
+          self->follow(post, [] {});
+          --post->followers;
+        });
+      }
+    }
+    const std::scoped_lock lock(mutex_);
+    if (open_.empty() && (now - last_start_ > kLinger || !stream_.watch().healthy())) {
+      sweeping_ = false;
+      return;
+    }
+  }
+}
+
+void Messenger::close() {
+  std::unique_lock lock(mutex_);
+  stream_.close();
+  lock.unlock();
+  route_->close();
+}
+
+}  // namespace lockstep::comm

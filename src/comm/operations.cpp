@@ -1,0 +1,217 @@
+#include "comm/operations.hpp"
+
+#include <ATen/ATen.h>
+
+#include "watch/text.hpp"
+
+namespace lockstep::comm {
+namespace {
+
+using shm::Bytes;
+using Op = c10d::ReduceOp::RedOpType;
+using Use = Flat::Use;
+
+std::pair<watch::Word, shm::ReduceOp> translate(Op op) {
+  const auto entry = [](watch::Word name, shm::ReduceOp kernel) { return std::pair(name, kernel); };
+  switch (op) {
+    case Op::SUM: return entry("SUM", shm::ReduceOp::sum);
+    case Op::AVG: return entry("AVG", shm::ReduceOp::sum);
+    case Op::PRODUCT: return entry("PRODUCT", shm::ReduceOp::product);
+    case Op::MIN: return entry("MIN", shm::ReduceOp::min);
+    case Op::MAX: return entry("MAX", shm::ReduceOp::max);
+    case Op::BAND: return entry("BAND", shm::ReduceOp::bit_and);
+    case Op::BOR: return entry("BOR", shm::ReduceOp::bit_or);
+    case Op::BXOR: return entry("BXOR", shm::ReduceOp::bit_xor);
+    default: TORCH_CHECK_VALUE(false, "PREMUL_SUM is NCCL's own. Scale the tensor, and use SUM.");
+  }
+}
+
+std::vector<Bytes> split(const Bytes& whole, at::IntArrayRef counts, size_t element) {
+  std::vector<Bytes> parts;
+  size_t offset = 0;
+  for (const int64_t count : counts) {
+    parts.push_back(whole.slice(offset, count * element));
+    offset += count * element;
+  }
+  return parts;
+}
+
+void exchange_uneven(shm::Collectives& ranks, Wait& call, const Circle& circle,
+                     const std::vector<Bytes>& inputs, const std::vector<Bytes>& outputs,
+                     size_t element) {
+  const auto size = static_cast<size_t>(ranks.size());
+  std::vector<size_t> own(2 * size);
+  std::ranges::transform(inputs, own.begin(), &Bytes::size);
+  std::ranges::transform(outputs, own.begin() + ranks.size(), &Bytes::size);
+  const std::vector<size_t> all = ops::gather_values(ranks, call, std::move(own));
+  shm::Traffic traffic{[&](int from, int to) { return all[2 * size * from + to]; }, 0};
+  for (int from = 0; from < ranks.size(); ++from) {
+    for (int to = 0; to < ranks.size(); ++to) {
+      const size_t sent = traffic.bytes(from, to);
+      traffic.longest = std::max(traffic.longest, sent);
+      if (const size_t expected = all[2 * size * to + size + from]; sent != expected) {
+        call.mismatched(
+            watch::concat("Rank ", circle.global_rank(from), " sends ", sent / element,
+                          " elements to rank ", circle.global_rank(to), ", which expects ",
+                          expected / element, ". Exchange the split sizes first."),
+            {});
+      }
+    }
+  }
+  ranks.all_to_all(call, inputs, outputs, traffic);
+}
+
+}  // namespace
+
+Reducer::Reducer(Op op, at::ScalarType dtype, int ranks)
+    : name_(translate(op).first),
+      integer_divisor_(op == Op::AVG && at::isIntegralType(dtype, true) ? ranks : 0),
+      dtype_(integer_divisor_ != 0 ? at::kLong : dtype),
+      reduction_(kernel_dtype(dtype_), translate(op).second,
+                 op == Op::AVG && integer_divisor_ == 0 ? ranks : 1) {
+  TORCH_CHECK_VALUE(!at::isComplexType(dtype) || op == Op::SUM || op == Op::AVG, name_.text,
+                    " does not apply to complex tensors");
+}
+
+void Reducer::finish(const Flat& result) const {
+  if (integer_divisor_ != 0) {
+    const Unrecorded unrecorded;
+    result.tensor().div_(integer_divisor_, "trunc");
+  }
+  result.write_back();
+}
+
+namespace ops {
+
+std::vector<Bytes> split_evenly(const Bytes& whole, const Collectives& ranks) {
+  return split(whole, std::vector<int64_t>(ranks.size(), 1), whole.size() / ranks.size());
+}
+
+std::vector<std::string> gather_strings(Collectives& ranks, Wait& call, std::string own) {
+  std::vector<std::string> all;
+  std::vector<Bytes> places;
+  all.reserve(ranks.size());
+  for (const size_t size : gather_values(ranks, call, std::vector{own.size()})) {
+    places.emplace_back(all.emplace_back(size, '\0').data(), size);
+  }
+  ranks.all_gather(call, {own.data(), own.size()}, places);
+  return all;
+}
+
+void broadcast(Collectives& ranks, Wait& call, const at::Tensor& tensor, int root) {
+  const Flat flat(tensor, ranks.rank() == root ? Use::read : Use::write);
+  ranks.broadcast(call, flat.bytes(), root);
+  if (ranks.rank() != root) {
+    flat.write_back();
+  }
+}
+
+void all_reduce(Collectives& ranks, Wait& call, const at::Tensor& tensor, const Reducer& reducer,
+                bool keep) {
+  const Flat flat(tensor, keep ? Use::update : Use::read, reducer.working_dtype());
+  const Bytes bytes = flat.bytes();
+  ranks.all_reduce(call, bytes, keep ? bytes : Bytes::discard(bytes.size()), reducer.reduction());
+  if (keep) {
+    reducer.finish(flat);
+  }
+}
+
+void all_reduce_coalesced(Collectives& ranks, Wait& call, Tensors tensors, const Reducer& reducer) {
+  const Flats flats(tensors, Use::update, reducer.working_dtype());
+  const shm::Chain all(flats.bytes());
+  ranks.all_reduce(call, all.bytes(), all.bytes(), reducer.reduction());
+  for (const Flat& flat : flats.each()) {
+    reducer.finish(flat);
+  }
+}
+
+at::Tensor sum_sparse(Collectives& ranks, Wait& call, const at::Tensor& tensor) {
+  const Unrecorded unrecorded;
+  const at::Tensor own = tensor.coalesce();
+  const std::vector<int64_t> counts = gather_values(ranks, call, std::vector{own._nnz()});
+  const auto gather_rows = [&](const at::Tensor& rows) {
+    std::vector<int64_t> shape = rows.sizes().vec();
+    shape[0] = c10::sum_integers(counts);
+    at::Tensor all = at::empty(shape, rows.options());
+    all_gather(ranks, call, rows, all.split_with_sizes(counts));
+    return all;
+  };
+  const at::Tensor indices = gather_rows(own._indices().t()).t();
+  const at::Tensor values = gather_rows(own._values());
+  return at::_sparse_coo_tensor_unsafe(indices.contiguous(), values, own.sizes(), own.options())
+      .coalesce();
+}
+
+void all_gather(Collectives& ranks, Wait& call, const at::Tensor& input, Tensors outputs) {
+  const Flats flats(outputs, Use::write);
+  ranks.all_gather(call, Flat(input, Use::read).bytes(), flats.bytes());
+  flats.write_back();
+}
+
+void all_gather_single(Collectives& ranks, Wait& call, const at::Tensor& input,
+                       const at::Tensor& output) {
+  const Flat flat(output, Use::write);
+  ranks.all_gather(call, Flat(input, Use::read).bytes(), split_evenly(flat.bytes(), ranks));
+  flat.write_back();
+}
+
+void reduce_scatter(Collectives& ranks, Wait& call, Tensors inputs, const at::Tensor& output,
+                    const Reducer& reducer) {
+  const Flat flat(output, Use::write, reducer.working_dtype());
+  ranks.reduce_scatter(call, Flats(inputs, Use::read, reducer.working_dtype()).bytes(),
+                       flat.bytes(), reducer.reduction());
+  reducer.finish(flat);
+}
+
+void reduce_scatter_single(Collectives& ranks, Wait& call, const at::Tensor& input,
+                           const at::Tensor& output, const Reducer& reducer) {
+  const Flat whole(input, Use::read, reducer.working_dtype());
+  const Flat flat(output, Use::write, reducer.working_dtype());
+  ranks.reduce_scatter(call, split_evenly(whole.bytes(), ranks), flat.bytes(), reducer.reduction());
+  reducer.finish(flat);
+}
+
+void gather(Collectives& ranks, Wait& call, const at::Tensor& input, Tensors outputs, int root) {
+  const Flat own(input, Use::read);
+  const Flats flats(outputs, Use::write);
+  const std::vector<Bytes> none(ranks.size());
+  std::vector<Bytes> inputs = none;
+  inputs[root] = own.bytes();
+  const size_t bytes = input.nbytes();
+  ranks.all_to_all(call, inputs, outputs.empty() ? none : flats.bytes(),
+                   {[&](int /*from*/, int to) { return to == root ? bytes : 0; }, bytes});
+  flats.write_back();
+}
+
+void scatter(Collectives& ranks, Wait& call, Tensors inputs, const at::Tensor& output, int root) {
+  const Flat own(output, Use::write);
+  const Flats flats(inputs, Use::read);
+  const std::vector<Bytes> none(ranks.size());
+  std::vector<Bytes> outputs = none;
+  outputs[root] = own.bytes();
+  const size_t bytes = output.nbytes();
+  ranks.all_to_all(call, inputs.empty() ? none : flats.bytes(), outputs,
+                   {[&](int from, int /*to*/) { return from == root ? bytes : 0; }, bytes});
+  own.write_back();
+}
+
+void all_to_all(Collectives& ranks, Wait& call, const Circle& circle, Tensors inputs,
+                Tensors outputs) {
+  const Flats flats(outputs, Use::write);
+  exchange_uneven(ranks, call, circle, Flats(inputs, Use::read).bytes(), flats.bytes(),
+                  inputs.front().itemsize());
+  flats.write_back();
+}
+
+void all_to_all_single(Collectives& ranks, Wait& call, const Circle& circle,
+                       const at::Tensor& input, at::IntArrayRef input_counts,
+                       const at::Tensor& output, at::IntArrayRef output_counts) {
+  const Flat sent(input, Use::read);
+  const Flat received(output, Use::write);
+  exchange_uneven(ranks, call, circle, split(sent.bytes(), input_counts, input.itemsize()),
+                  split(received.bytes(), output_counts, input.itemsize()), input.itemsize());
+  received.write_back();
+}
+
+}  // namespace ops
+}  // namespace lockstep::comm
