@@ -1,0 +1,66 @@
+"""The "lockstep" backend, and the engine's group behind any of torch.distributed's groups."""
+
+import atexit
+import sys
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from . import _torch
+from ._extension import core
+
+NAME = "lockstep"
+
+#: The job of the default group, while that is a Lockstep group. Its sub-groups share the job.
+_world: Any = None
+#: For groups on other backends: the engine's group of the same ranks.
+_companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create_backend, extended_api=True, devices=["cpu"])
+    _torch.allow_monitored_barrier(NAME)
+    atexit.register(_leave_jobs)
+
+
+def group_behind(group: dist.ProcessGroup) -> Any:
+    """The engine's group for the ranks of `group`. The first use of a foreign one waits for them."""
+    if group in _companions:
+        return _companions[group]
+    store = _torch.store_of(group)
+    if (world := _current_world()) and (own := world.find_group(group.group_name)):
+        return own
+    ranks = dist.get_process_group_ranks(group)
+    store = dist.PrefixStore("companion", store)
+    name = f"{group.group_name} on {dist.get_backend(group)}"
+    _companions[group] = _open(store, group.rank(), ranks, name, _torch.timeout_of(group))
+    return _companions[group]
+
+
+def _current_world() -> Any:
+    return _world if dist.is_initialized() and NAME in dist.get_backend() else None
+
+
+def _open(store: dist.Store, rank: int, ranks: list[int], name: str, timeout: timedelta) -> Any:
+    """A group in the world's job if there is one, and otherwise in a job of its own."""
+    if world := _current_world():
+        return world.new_group(name, ranks, timeout)
+    job = core.Job.join(store, rank, ranks, timeout)
+    whole = len(ranks) == dist.get_world_size()
+    return job.new_group(name, [] if whole else list(range(len(ranks))), timeout)
+
+
+def _create_backend(options: Any, _backend_options: object) -> Any:
+    global _world  # noqa: PLW0603
+    rank, name, timeout = options.group_rank, options.group_id, options.timeout
+    if ranks := options.global_ranks_in_group:
+        return _open(options.store, rank, ranks, name, timeout).backend(False)
+    _world = core.Job.join(options.store, rank, list(range(options.group_size)), timeout)
+    return _world.new_group(name, [], timeout).backend(True)
+
+
+def _leave_jobs() -> None:
+    # After an uncaught exception, the other ranks should hear at once that this one has gone.
+    core.Job.leave_all(getattr(sys, "last_value", None) is None)

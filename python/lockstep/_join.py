@@ -1,0 +1,51 @@
+"""What a rank that has run out of data does inside `Join`."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Joinable, JoinHook
+
+from . import _global_hooks
+
+if TYPE_CHECKING:
+    from .parallel import DistributedDataParallel
+
+
+class Shadow(JoinHook):
+    """Takes part in the other ranks' rounds, and ends with the model of the rank that ran longest."""
+
+    def __init__(self, wrapper: "DistributedDataParallel") -> None:
+        self._wrapper = wrapper
+
+    def main_hook(self) -> None:
+        self._wrapper._replica.shadow_round()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._wrapper._replica.align(is_last_joiner, self._wrapper.broadcast_buffers)
+        self._align_optimizers(is_last_joiner)
+
+    def _align_optimizers(self, is_last_joiner: bool) -> None:
+        """A rank that missed steps has other momentum, and would diverge in the next epoch."""
+        group = self._wrapper.process_group
+        names = {parameter: name for name, parameter in self._wrapper.module.named_parameters()}
+        optimizers = _global_hooks.optimizers_of(self._wrapper._replica)
+        if any(isinstance(optimizer, Joinable) for optimizer in optimizers):
+            optimizers = []  # it has stepped on the joined ranks too
+        by_parameters = {
+            tuple(
+                names.get(each) for part in optimizer.param_groups for each in part["params"]
+            ): optimizer
+            for optimizer in optimizers
+        }
+        ranks: list[Any] = [None] * group.size()
+        dist.all_gather_object(ranks, (is_last_joiner, list(by_parameters)), group=group)
+        if all(last for last, _ in ranks):
+            return
+        root = max(rank for rank, (last, _) in enumerate(ranks) if last)
+        for key in ranks[root][1]:
+            # One that only some ranks have, or that holds other models too, is the user's business.
+            if None not in key and all(key in keys for _, keys in ranks):
+                state = [by_parameters[key].state_dict()]
+                dist.broadcast_object_list(state, group=group, group_src=root)
+                if not is_last_joiner:
+                    by_parameters[key].load_state_dict(state[0])

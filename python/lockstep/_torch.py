@@ -1,0 +1,93 @@
+"""Everything that uses PyTorch's private interfaces, or that differs between its versions."""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel as Stock
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def default_group() -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise ValueError(
+            "There is no process group yet. Call lockstep.init() or "
+            "torch.distributed.init_process_group() first."
+        )
+    return c10d._get_default_group()
+
+
+def known_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    if group not in c10d._world.pg_map:
+        raise dist.DistBackendError("the process group has been destroyed")
+    return c10d._world.pg_map[group][1]
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """Of a group on another backend, not all of which say."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def allow_monitored_barrier(backend: str) -> None:
+    """Before 2.14, monitored_barrier refuses any backend that is not called "gloo"."""
+    if torch.torch_version.TorchVersion(torch.__version__) >= (2, 14):
+        return
+    stock = c10d.monitored_barrier
+
+    @functools.wraps(stock)
+    def monitored_barrier(
+        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        if group == dist.GroupMember.NON_GROUP_MEMBER or backend not in dist.get_backend(group):
+            stock(group, timeout, wait_all_ranks)
+            return
+        if isinstance(timeout, int | float):
+            timeout = timedelta(seconds=timeout)
+        limit = dist.default_pg_timeout if timeout is None else timeout
+        (group or default_group()).monitored_barrier(limit, wait_all_ranks)
+
+    for module in (dist, c10d):
+        vars(module)["monitored_barrier"] = monitored_barrier
+
+
+def not_compiled(function: Function, *, recursive: bool = True) -> Function:
+    """Keeps torch.compile out of a function, without importing the compiler before it is called."""
+    return cast("Function", torch._disable_dynamo(function, recursive=recursive))
+
+
+def set_active_wrapper(wrapper: Stock | None) -> Stock | None:
+    """Under an active wrapper torch.compile cuts graphs at bucket sizes. Returns the one before."""
+    previous, Stock._active_ddp_module = Stock._active_ddp_module, wrapper
+    return previous
+
+
+def take_in_backward_optimizers(module: nn.Module) -> dict[nn.Parameter, list[Any]]:
+    """Unhooks what _apply_optimizer_in_backward has set up, which would step before averaging."""
+    optimizers = {
+        parameter: found
+        for parameter in module.parameters()
+        if (found := getattr(parameter, "_in_backward_optimizers", None))
+    }
+    if optimizers:
+        from torch.distributed.optim import apply_optimizer_in_backward  # slow to import
+
+        for parameter in optimizers:
+            for handle in apply_optimizer_in_backward.param_to_optim_hook_handle_map[parameter]:
+                handle.remove()
+    return optimizers
+
+
+def moments(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each channel's mean and biased variance, several times faster than var_mean."""
+    return torch.batch_norm_update_stats(batch, None, None, 0.0)

@@ -1,0 +1,37 @@
+"""lockstep run --trace: one timeline of all ranks, in the Trace Event format that Perfetto opens."""
+
+import json
+import sys
+from typing import IO, Any
+
+
+def open_output(path: str) -> IO[str]:
+    """Opened before the job starts, so that a bad path does not cost the run."""
+    try:
+        return open(path, "a", encoding="utf-8")  # noqa: SIM115
+    except OSError as error:
+        sys.exit(f"lockstep run: cannot write the trace to {path!r}: {error.strerror}")
+
+
+def dump(events: list[Any], file: IO[str]) -> None:
+    """In a rank, when its script has ended."""
+    file.writelines(json.dumps(event) + "\n" for event in events)
+    file.flush()
+
+
+def merge(files: dict[int, IO[str]], output: IO[str]) -> None:
+    events: list[dict[str, Any]] = []
+    for rank, file in files.items():
+        events.append(
+            {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+        )
+        file.seek(0)
+        for line in file:
+            if line.endswith("\n"):  # unless the rank was killed while writing it
+                name, group, thread, start, seconds = json.loads(line)
+                span = {"ts": start * 1e6, "dur": seconds * 1e6, "args": {"group": group}}
+                events.append({"ph": "X", "name": name, "pid": rank, "tid": thread, **span})
+    with output:
+        if output.seekable():
+            output.truncate(0)
+        json.dump({"traceEvents": events}, output)

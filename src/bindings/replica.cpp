@@ -1,0 +1,162 @@
+// Replicas, and the global hooks that feed them.
+
+#include "replica/replica.hpp"
+
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/distributed/c10d/python_comm_hook.h>
+
+#include "bindings/bindings.hpp"
+#include "bindings/python_model.hpp"
+
+namespace lockstep::bindings {
+namespace {
+
+using namespace py::literals;
+using replica::Replica;
+
+PythonModel* python_model(const Replica& replica) {
+  return dynamic_cast<PythonModel*>(&replica.model());
+}
+
+bool is_differentiable_leaf(const at::Tensor& tensor) {
+  return tensor.requires_grad() && tensor.is_leaf() && tensor.layout() == at::kStrided;
+}
+
+/// Finds the tensors in whatever a forward pass returned: containers, dataclasses, distributions.
+void watch_outputs(Replica& replica, const py::handle& output, const py::handle& module_type,
+                   int depth) {
+  PyObject* object = output.ptr();
+  if (THPVariable_Check(object)) {
+    replica.watch_output(THPVariable_Unpack(object));
+    return;
+  }
+  const auto visit_all = [&](const py::handle& items, int cost) {
+    for (const py::handle item : items) {
+      watch_outputs(replica, item, module_type, depth - cost);
+    }
+  };
+  if (depth <= 0 || output.is_none() || PyNumber_Check(object) != 0 || PyUnicode_Check(object)) {
+    return;
+  }
+  if (PyList_Check(object) || PyTuple_Check(object)) {
+    visit_all(output, 1);
+  } else if (PyDict_Check(object)) {
+    visit_all(py::reinterpret_steal<py::object>(PyDict_Values(object)), 1);
+  } else if (py::hasattr(output, "__dataclass_fields__")) {
+    for (const py::handle name : output.attr("__dataclass_fields__")) {
+      watch_outputs(replica, py::getattr(output, name, py::none()), module_type, depth - 1);
+    }
+  } else if (!py::isinstance(output, module_type) && !PyType_Check(object) &&
+             !PyModule_Check(object) && py::hasattr(output, "__dict__")) {
+    visit_all(output.attr("__dict__").attr("values")(), 4);  // such objects may reach far
+  }
+}
+
+/// `parent` is about to take these modules and parameters.
+void before_registration(const py::handle& parent, const py::function& newcomers) {
+  for (const std::shared_ptr<Replica>& replica : Replica::all()) {
+    PythonModel* model = python_model(*replica);
+    if (model == nullptr || !model->contains(parent)) {
+      continue;
+    }
+    for (const py::handle newcomer : newcomers()) {
+      THPVariable_Check(newcomer.ptr()) ? replica->expect(THPVariable_Unpack(newcomer.ptr()))
+                                        : model->adopt(newcomer);
+    }
+  }
+}
+
+/// Returns the replicas whose parameters the optimizer holds.
+std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_groups) {
+  std::vector<std::shared_ptr<Replica>> replicas = Replica::all();
+  if (replicas.empty()) {
+    return {};
+  }
+  std::unordered_set<const void*> stepped;
+  std::vector<double> rates;
+  for (const py::handle group : parameter_groups) {
+    for (const py::handle parameter : group["params"]) {
+      if (THPVariable_Check(parameter.ptr())) {
+        stepped.insert(THPVariable_Unpack(parameter.ptr()).unsafeGetTensorImpl());
+      }
+    }
+    const py::object rate = group.attr("get")("lr");
+    if (THPVariable_Check(rate.ptr())) {
+      const at::Tensor& tensor = THPVariable_Unpack(rate.ptr());
+      rates.push_back(tensor.is_cpu() && tensor.numel() == 1 ? tensor.item<double>() : 0);
+    } else if (PyFloat_Check(rate.ptr()) || PyLong_Check(rate.ptr())) {
+      rates.push_back(rate.cast<double>());
+    }
+  }
+  const py::gil_scoped_release no_gil;
+  std::erase_if(replicas,
+                [&](const auto& replica) { return !replica->after_step(stepped, rates); });
+  return replicas;
+}
+
+py::dict describe(const replica::Totals& totals) {
+  return py::dict("rounds"_a = totals.rounds, "bytes"_a = totals.bytes,
+                  "reducing_seconds"_a = totals.reducing_seconds,
+                  "waiting_seconds"_a = totals.waiting_seconds);
+}
+
+py::dict stats(Replica& replica) {
+  const replica::Stats stats = [&] {
+    const py::gil_scoped_release no_gil;
+    return replica.stats();
+  }();
+  return py::dict("early_bytes"_a = stats.early_bytes, "waiting_for"_a = stats.waiting_for,
+                  "unused_parameters"_a = stats.unused, "verified_round"_a = stats.verified_round,
+                  **describe(stats));
+}
+
+}  // namespace
+
+void bind_replica(py::module_& module) {
+  const py::handle module_type =
+      py::object(py::module_::import("torch.nn").attr("Module")).release();
+
+  py::class_<Replica, std::shared_ptr<Replica>>(module, "Replica")
+      .def(py::init([](const py::object& wrapper, const py::object& inner, std::string name,
+                       bool sync_buffers, std::vector<size_t> bucket_bytes,
+                       std::pair<uint64_t, uint64_t> identity) {
+        return Replica::create(std::make_unique<PythonModel>(wrapper, inner),
+                               {std::move(name), sync_buffers, std::move(bucket_bytes)},
+                               {identity.first, identity.second});
+      }))
+      .def("align", &Replica::align, WithoutGil())
+      .def("refresh", &Replica::refresh)
+      .def("watch_output",
+           [module_type](Replica& self, py::object output) {
+             if (!at::GradMode::is_enabled()) {
+               return output;
+             }
+             // An input that comes back as it is has no node of its own to hook.
+             if (THPVariable_Check(output.ptr()) &&
+                 is_differentiable_leaf(THPVariable_Unpack(output.ptr()))) {
+               output = output.attr("view_as")(output);
+             }
+             watch_outputs(self, output, module_type, 10);
+             return output;
+           })
+      .def("forget_group", &Replica::forget_group, WithoutGil())
+      .def("detach", &Replica::detach)
+      .def_property("syncing", &Replica::syncing, &Replica::set_syncing)
+      .def("set_sync_buffers", &Replica::set_sync_buffers)
+      .def("set_notifying", [](Replica& self, bool on) { python_model(self)->set_notifying(on); })
+      .def("set_comm_hook",
+           [](Replica& self, py::object state, py::object hook) {
+             self.set_comm_hook(
+                 std::make_shared<c10d::PythonCommHook>(std::move(state), std::move(hook)));
+           })
+      .def("set_divide_by_all", &Replica::set_divide_by_all)
+      .def("shadow_round", &Replica::shadow_round, WithoutGil())
+      .def("verify", &Replica::verify, WithoutGil())
+      .def("stats", &stats);
+
+  module.def("before_registration", &before_registration);
+  module.def("after_step", &after_step);
+  module.def("process_totals", [] { return describe(replica::process_totals()); });
+}
+
+}  // namespace lockstep::bindings

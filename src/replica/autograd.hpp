@@ -1,0 +1,96 @@
+// Everything that Lockstep needs from autograd. Its private interfaces appear only in autograd.cpp.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace lockstep::replica {
+
+class Tap;
+struct Subscription;
+
+/// A replica, as autograd sees it.
+class Listener {
+ public:
+  Listener() = default;
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  virtual ~Listener() = default;
+
+  /// False inside no_sync().
+  virtual bool syncing() const = 0;
+  /// A gradient has been accumulated.
+  virtual void on_gradient(Subscription& parameter) = 0;
+  /// A plain backward pass is going through the wrapper's output.
+  virtual void on_output() = 0;
+
+  /// Listeners that one pass has enlisted close in this order.
+  virtual uint64_t order() const = 0;
+  virtual void close_round() = 0;
+  /// Called when all of them have closed.
+  virtual void after_all_rounds() = 0;
+};
+
+/// Identifies the innermost backward pass that this thread is in.
+int current_pass();
+
+/// Has the listener's round closed, once, when the outermost backward pass ends.
+/// If that pass throws, nothing is closed.
+void enlist(std::shared_ptr<Listener> listener);
+
+void tap_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener);
+
+/// Reports one parameter's gradients to the replicas that hold it.
+class Tap : public std::enable_shared_from_this<Tap> {
+ public:
+  /// There is one tap per parameter, however many replicas share it.
+  static std::shared_ptr<Tap> of(const at::Tensor& parameter);
+  Tap(const Tap&) = delete;
+  Tap& operator=(const Tap&) = delete;
+  ~Tap();
+
+  const at::Tensor& parameter() const;
+  /// Puts back the hooks that a cast, or a user's own hook, has removed.
+  void arm();
+
+  /// The listener hears of gradients for as long as the result lives, which also keeps the tap.
+  std::shared_ptr<Subscription> subscribe(std::weak_ptr<Listener> listener);
+  /// Whether one of the replicas that hold the parameter is inside no_sync().
+  bool held_back() const;
+
+  /// A gradient has come since the last round.
+  std::atomic<bool> touched{false};
+  /// `.grad` took over the incoming tensor, whose memory may be someone else's too.
+  std::atomic<bool> adopted{false};
+  std::atomic<uint64_t> gradients{0};
+
+ private:
+  struct Hooks;
+  class AfterAccumulation;
+  class Sentinel;
+
+  explicit Tap(const at::Tensor& parameter);
+  void fire(const at::Tensor& incoming);
+
+  std::unique_ptr<Hooks> hooks_;
+  const void* key_;
+  std::vector<std::weak_ptr<Subscription>> subscriptions_;
+};
+
+/// One replica's hold on one parameter.
+struct Subscription {
+  const at::Tensor& tensor() const { return tap->parameter(); }
+
+  std::shared_ptr<Tap> tap;
+  std::weak_ptr<Listener> listener;
+
+  // The listener's own notes.
+  std::string name{};
+  bool fresh = true;  // the ranks have not yet agreed on its values
+};
+
+}  // namespace lockstep::replica

@@ -1,0 +1,226 @@
+#include "replica/buckets.hpp"
+
+#include <ATen/ATen.h>
+
+#include <cstring>
+#include <map>
+
+namespace lockstep::replica {
+namespace {
+
+/// A plan loses irregular parameters at once, but takes on new ones only this often, so that a
+/// model that alternates between its parts does not plan anew in every round.
+constexpr uint64_t kRoundsPerReview = 50;
+
+size_t gradient_bytes(const Parameter& parameter, const Claim& claim) {
+  return parameter.tensor().numel() * c10::elementSize(claim.dtype(parameter.tensor()));
+}
+
+}  // namespace
+
+std::vector<std::vector<size_t>> cut_buckets(const Parameters& parameters,
+                                             const std::vector<Claim>& claims,
+                                             const std::vector<size_t>& indices,
+                                             const std::vector<size_t>& caps) {
+  std::vector<std::vector<size_t>> buckets;
+  std::map<at::ScalarType, std::pair<size_t, size_t>> open;  // a bucket, and its room
+  for (const size_t index : indices) {
+    if (claims[index].only_sparse()) {
+      buckets.push_back({index});
+      continue;
+    }
+    const size_t bytes = gradient_bytes(parameters[index], claims[index]);
+    const auto [entry, first] = open.try_emplace(claims[index].dtype(parameters[index].tensor()));
+    auto& [bucket, room] = entry->second;
+    if (first || bytes > room) {
+      bucket = buckets.size();
+      room = caps[std::min(bucket, caps.size() - 1)];
+      buckets.emplace_back();
+    }
+    buckets[bucket].push_back(index);
+    room -= std::min(room, bytes);
+  }
+  return buckets;
+}
+
+EarlyBuckets::Stamp EarlyBuckets::stamp(const Parameter& parameter) {
+  const at::Tensor& gradient = parameter.tensor().grad();
+  if (!gradient.defined() || gradient.is_inference()) {
+    return {parameter.tap->gradients};
+  }
+  return {parameter.tap->gradients, gradient.unsafeGetTensorImpl(), gradient._version()};
+}
+
+bool EarlyBuckets::fits(const Slot& slot, const at::Tensor& gradient) const {
+  return is_plain(gradient) &&
+         gradient.scalar_type() == buckets_[slot.bucket].memory.scalar_type() &&
+         gradient.nbytes() == slot.bytes && layout_of(gradient) == slot.layout &&
+         !gradient.is_conj() && !gradient.is_neg();
+}
+
+void EarlyBuckets::on_gradient(const Parameter& parameter) {
+  if (++arrivals_.try_emplace(&parameter, Arrival{arrivals_.size()}).first->second.count > 1) {
+    return;
+  }
+  if (const auto slot = slots_.find(&parameter); slot != slots_.end()) {
+    --buckets_[slot->second.bucket].missing;
+    while (sent_ < buckets_.size() && buckets_[sent_].missing == 0) {
+      send_next();
+    }
+  }
+}
+
+void EarlyBuckets::send_next() {
+  Bucket& bucket = buckets_[sent_];
+  const shm::Bytes memory = comm::bytes_of(bucket.memory);
+  for (Slot* slot : bucket.slots) {
+    std::byte* place = memory.contiguous() + slot->offset;
+    const at::Tensor& gradient = slot->parameter->tensor().grad();
+    if (!gradient.defined()) {
+      std::memset(place, 0, slot->bytes);
+    } else if (fits(*slot, gradient)) {
+      comm::bytes_of(gradient).copy_to(place);
+    } else {
+      continue;
+    }
+    slot->copied = stamp(*slot->parameter);
+  }
+  bucket.ticket = std::make_shared<comm::Ticket>();
+  bucket.ticket->signature = {
+      .operation = "bucket",
+      .count = bucket.memory.numel(),
+      .title = watch::concat("gradient bucket ", sent_ + 1, " of ", model_)};
+  bucket.ticket->timeout = timeout_;
+  bucket.ticket->body = [tensor = bucket.memory](Collectives& ranks, Wait& call) {
+    const shm::Bytes bytes = comm::bytes_of(tensor);
+    ranks.all_reduce(call, bytes, bytes,
+                     {comm::kernel_dtype(tensor.scalar_type()), shm::ReduceOp::sum, ranks.size()});
+  };
+  channel_->submit(bucket.ticket);
+  ++sent_;
+}
+
+void EarlyBuckets::annotate(const Parameter& parameter, Claim& claim) const {
+  const auto arrival = arrivals_.find(&parameter);
+  if (arrival == arrivals_.end() || arrival->second.count != 1 || !claim.has(Claim::dense) ||
+      parameter.tensor().numel() == 0) {
+    claim.flags |= Claim::irregular;
+  }
+  const auto found = slots_.find(&parameter);
+  if (found == slots_.end()) {
+    claim.flags |= Claim::stale;
+    return;
+  }
+  // A bucket that has not left yet will be copied at the close, if the gradient still fits it.
+  const Slot& slot = found->second;
+  const at::Tensor& gradient = parameter.tensor().grad();
+  const bool final = slot.bucket < sent_ ? slot.copied == stamp(parameter)
+                                         : !gradient.defined() || fits(slot, gradient);
+  if (!final) {
+    claim.flags |= Claim::stale;
+  }
+}
+
+size_t EarlyBuckets::collect(size_t count, const Parameters& parameters,
+                             const std::vector<Claim>& claims, std::vector<size_t>& indices,
+                             double factor) {
+  while (sent_ < count) {
+    send_next();
+  }
+  std::vector<std::vector<size_t>> served(count);
+  std::erase_if(indices, [&](size_t index) {
+    const Claim& claim = claims[index];
+    if (claim.has(Claim::stale)) {
+      return false;
+    }
+    const Slot& slot = slots_.at(&parameters[index]);
+    if (slot.bucket >= count || slot.layout != claim.layout()) {
+      return false;
+    }
+    served[slot.bucket].push_back(index);
+    return true;
+  });
+  size_t delivered = 0;
+  for (size_t number = 0; number < count; ++number) {
+    const Bucket& bucket = buckets_[number];
+    channel_->wait(*bucket.ticket);
+    if (factor != 1) {
+      bucket.memory.mul_(factor);
+    }
+    for (const size_t index : served[number]) {
+      const Slot& slot = slots_.at(&parameters[index]);
+      const DenseGradient gradient(parameters[index], claims[index], slot.layout);
+      comm::bytes_of(gradient.tensor())
+          .copy_from(comm::bytes_of(bucket.memory).slice(slot.offset, slot.bytes));
+      gradient.commit();
+      delivered += slot.bytes;
+    }
+  }
+  return delivered;
+}
+
+void EarlyBuckets::plan(Meeting& meeting, const Parameters& parameters,
+                        const std::vector<Claim>& claims, bool changed) {
+  const bool review = changed || regular_.size() != claims.size() || ++age_ >= kRoundsPerReview;
+  std::vector<bool> regular(claims.size());
+  for (size_t index = 0; index < claims.size(); ++index) {
+    const Claim& claim = claims[index];
+    regular[index] = claim.wanted() && !claim.has(Claim::irregular) && (review || regular_[index]);
+  }
+  age_ = review ? 0 : age_;
+  if (changed || regular != regular_) {
+    regular_ = std::move(regular);
+    build(meeting, parameters, claims);
+  }
+  for (Bucket& bucket : buckets_) {
+    bucket.missing = bucket.slots.size();
+    for (Slot* slot : bucket.slots) {
+      slot->copied.reset();
+    }
+  }
+  arrivals_.clear();
+  sent_ = 0;
+}
+
+void EarlyBuckets::build(Meeting& meeting, const Parameters& parameters,
+                         const std::vector<Claim>& claims) {
+  slots_.clear();
+  buckets_.clear();
+  std::vector<size_t> order;
+  for (size_t index = 0; index < regular_.size(); ++index) {
+    if (regular_[index]) {
+      order.push_back(index);
+    }
+  }
+  std::ranges::sort(order, {},
+                    [&](size_t index) { return arrivals_.at(&parameters[index]).position; });
+  meeting.run([&](Collectives& ranks, Wait& call) {
+    ranks.broadcast(call, {order.data(), order.size() * sizeof(size_t)}, 0);
+  });
+  std::vector<std::vector<size_t>> cut = cut_buckets(parameters, claims, order, caps_);
+  if (cut.size() < 2) {
+    return;
+  }
+  cut.pop_back();  // it would leave when backward ends, and the close can do without the copy
+  for (const std::vector<size_t>& indices : cut) {
+    Bucket& bucket = buckets_.emplace_back();
+    size_t offset = 0;
+    for (const size_t index : indices) {
+      const size_t bytes = gradient_bytes(parameters[index], claims[index]);
+      const Slot slot{parameters.all()[index], claims[index].layout(), buckets_.size() - 1, offset,
+                      bytes};
+      bucket.slots.push_back(&slots_.emplace(&parameters[index], slot).first->second);
+      offset += bytes;
+    }
+    const at::ScalarType dtype = claims[indices[0]].dtype(parameters[indices[0]].tensor());
+    bucket.memory = at::zeros({static_cast<int64_t>(offset / c10::elementSize(dtype))}, dtype);
+  }
+  timeout_ = meeting.group().timeout();
+  if (!channel_) {
+    const comm::Channel& rounds = meeting.group().rounds();
+    channel_ = shm::make_process_local<comm::Channel>(rounds.circle().derive(rounds.calls()),
+                                                      watch::Role::bucket);
+  }
+}
+
+}  // namespace lockstep::replica

@@ -1,0 +1,94 @@
+// Between hosts, gradients leave in buckets while backward is still running.
+//
+// The ranks agree on a plan at the close of a round: the parameters whose gradient came exactly
+// once on all of them, in the order of their coming. Buckets leave in that order, from a copy, on a
+// channel of their own. They are only ever a head start: the close decides which of the copies were
+// final on all ranks, and averages every other gradient as it would without them. So a backward
+// that fails needs no cleaning up. Its buckets pair with the others' as usual, and are found stale.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "replica/gradients.hpp"
+
+namespace lockstep::replica {
+
+/// Cuts `indices` into runs of one dtype, each of at most `caps[i]` bytes unless it has just one
+/// gradient. The last cap holds for the rest. A sparse gradient is a run of its own.
+std::vector<std::vector<size_t>> cut_buckets(const Parameters& parameters,
+                                             const std::vector<Claim>& claims,
+                                             const std::vector<size_t>& indices,
+                                             const std::vector<size_t>& caps);
+
+class EarlyBuckets {
+ public:
+  /// `model` is its name in reports.
+  EarlyBuckets(std::vector<size_t> caps, std::string model)
+      : caps_(std::move(caps)), model_(std::move(model)) {}
+
+  /// Sends the buckets that this gradient completes. Never waits.
+  void on_gradient(const Parameter& parameter);
+
+  /// How many buckets have left since the last close.
+  size_t sent() const { return sent_; }
+  /// Sets the claim's `stale` and `irregular`.
+  void annotate(const Parameter& parameter, Claim& claim) const;
+
+  /// Sends buckets until `count` have left, as on some other rank, and waits for them. Gradients
+  /// that they have averaged are delivered, scaled by `factor`, and removed from `indices`.
+  /// Returns their size in bytes.
+  size_t collect(size_t count, const Parameters& parameters, const std::vector<Claim>& claims,
+                 std::vector<size_t>& indices, double factor);
+
+  /// Prepares for the next round, with a new plan if this one called for it.
+  void plan(Meeting& meeting, const Parameters& parameters, const std::vector<Claim>& claims,
+            bool changed);
+
+ private:
+  /// Tells whether a gradient is still the one that was copied.
+  struct Stamp {
+    uint64_t arrivals = 0;
+    const void* tensor = nullptr;
+    int64_t version = 0;
+    bool operator==(const Stamp&) const = default;
+  };
+  struct Slot {
+    std::shared_ptr<Parameter> parameter;
+    Claim::Flag layout;
+    size_t bucket;
+    size_t offset;
+    size_t bytes;
+    std::optional<Stamp> copied{};
+  };
+  struct Bucket {
+    at::Tensor memory;
+    std::vector<Slot*> slots;
+    size_t missing = 0;
+    std::shared_ptr<comm::Ticket> ticket{};
+  };
+  struct Arrival {
+    size_t position;
+    size_t count = 0;
+  };
+
+  static Stamp stamp(const Parameter& parameter);
+  bool fits(const Slot& slot, const at::Tensor& gradient) const;
+  void send_next();
+  void build(Meeting& meeting, const Parameters& parameters, const std::vector<Claim>& claims);
+
+  std::vector<size_t> caps_;
+  std::string model_;
+  std::vector<bool> regular_;  // by parameter: the set that the plan was made from
+  uint64_t age_ = 0;           // rounds since that set last grew
+
+  std::shared_ptr<comm::Channel> channel_;
+  comm::Timeout timeout_{};
+  std::unordered_map<const Parameter*, Slot> slots_;
+  std::vector<Bucket> buckets_;
+  std::unordered_map<const Parameter*, Arrival> arrivals_;
+  size_t sent_ = 0;
+};
+
+}  // namespace lockstep::replica

@@ -1,0 +1,68 @@
+#include "replica/parameters.hpp"
+
+#include "watch/hash.hpp"
+
+namespace lockstep::replica {
+
+void Parameters::assign(const std::vector<Named>& named, const std::weak_ptr<Listener>& listener) {
+  std::vector<std::shared_ptr<Parameter>> parameters;
+  watch::Hash names;
+  for (const auto& [name, tensor, holders] : named) {
+    if (!tensor.is_leaf()) {  // a stand-in, as under functional_call
+      continue;
+    }
+    Parameter& parameter = *parameters.emplace_back(Tap::of(tensor)->subscribe(listener));
+    if (parameter.name.empty() && !agreed_.empty() && tensor.grad().defined()) {
+      parameter.tap->touched = true;  // its gradient may have come before the hook did
+    }
+    parameter.name = name;
+    names.add(name);
+  }
+  current_ = std::move(parameters);
+  names_ = names.value();
+  expected_.clear();
+}
+
+void Parameters::expect(const at::Tensor& tensor, const std::weak_ptr<Listener>& listener) {
+  if (tensor.is_leaf()) {
+    expected_.push_back(Tap::of(tensor)->subscribe(listener));
+  }
+}
+
+void Parameters::arm() const {
+  for (const auto& parameter : current_) {
+    parameter->tap->arm();
+  }
+}
+
+void Parameters::agree() {
+  expected_.clear();
+  if (agreed_ == current_) {
+    return;
+  }
+  for (const auto& parameter : agreed_) {
+    parameter->fresh = true;  // should it ever come back
+  }
+  agreed_ = current_;
+  for (const auto& parameter : agreed_) {
+    parameter->fresh = false;
+  }
+}
+
+uint64_t Parameters::structure() const {
+  watch::Hash hash(names_);
+  for (const auto& parameter : current_) {
+    const at::Tensor& tensor = parameter->tensor();
+    TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_cpu(),
+                                "Lockstep keeps parameters on the CPU in step, and '",
+                                parameter->name, "' is on ", tensor.device(), '.');
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        is_plain(tensor), "Lockstep cannot keep the parameter '", parameter->name,
+        "' in step: it is sparse, nested, quantized, or a tensor subclass such as DTensor. List it "
+        "in the module's _ddp_params_and_buffers_to_ignore, and synchronise it yourself.");
+    hash.add(tensor.sizes(), tensor.scalar_type());
+  }
+  return hash.value();
+}
+
+}  // namespace lockstep::replica

@@ -1,0 +1,205 @@
+// A replica's life outside its rounds, which are in round.cpp.
+
+#include "replica/replica.hpp"
+
+namespace lockstep::replica {
+namespace {
+
+using watch::concat;
+
+/// Small enough to get going early in backward, and large enough to hide a network's latency.
+constexpr size_t kEarlyBucket = size_t{4} << 20;
+
+struct Roll {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Replica>> replicas;
+  uint64_t created = 0;
+};
+
+Roll& roll() {
+  static Roll* const instance =
+      new Roll;  // never destroyed: autograd's threads may outlive statics
+  return *instance;
+}
+
+}  // namespace
+
+Replica::Replica(std::unique_ptr<Model> model, Options options, Identity identity)
+    : model_(std::move(model)), options_(std::move(options)), identity_(identity) {
+  if (identity.number > 1) {
+    options_.name += concat(" (model ", identity.number, ')');
+  }
+  if (identity.copies > 0) {
+    options_.name = "a copy of " + options_.name;
+  }
+}
+
+std::shared_ptr<Replica> Replica::create(std::unique_ptr<Model> model, Options options,
+                                         Identity identity) {
+  std::shared_ptr<Replica> replica(new Replica(std::move(model), std::move(options), identity));
+  replica->rescan();
+  replica->parameters_.agree();
+  for (const std::shared_ptr<Replica>& earlier : all()) {
+    if (earlier->model_->identity() == replica->model_->identity()) {
+      earlier->retired_ = true;
+    }
+  }
+  const std::scoped_lock lock(roll().mutex);
+  std::erase_if(roll().replicas, [](const auto& known) { return known.expired(); });
+  roll().replicas.push_back(replica);
+  replica->order_ = roll().created++;
+  return replica;
+}
+
+std::vector<std::shared_ptr<Replica>> Replica::all() {
+  std::vector<std::shared_ptr<Replica>> replicas;
+  {
+    const std::scoped_lock lock(roll().mutex);
+    std::ranges::transform(roll().replicas, std::back_inserter(replicas),
+                           &std::weak_ptr<Replica>::lock);
+  }
+  std::erase_if(replicas, [](const auto& replica) { return !replica || replica->retired_; });
+  return replicas;
+}
+
+void Replica::rescan() {
+  if (std::optional<Contents> contents = model_->rescan()) {
+    parameters_.assign(contents->parameters, weak_from_this());
+    buffers_.assign(std::move(contents->buffers));
+  } else {
+    parameters_.arm();
+  }
+}
+
+void Replica::refresh() {
+  // Another thread may be in a round, for long. That round rescans for itself.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    return;
+  }
+  if (retired_ && !detached_) {  // until its successor is gone
+    retired_ = std::ranges::any_of(
+        all(), [&](const auto& other) { return other->model_->identity() == model_->identity(); });
+  }
+  rescan();
+  if (buffers_.behind()) {
+    buffers_.catch_up(!model_->training());
+  }
+}
+
+void Replica::expect(const at::Tensor& parameter) {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
+    parameters_.expect(parameter, weak_from_this());
+  }
+}
+
+void Replica::forget_group() {
+  const std::scoped_lock lock(mutex_);
+  early_.reset();
+  group_.reset();
+}
+
+Meeting Replica::meet(watch::Word occasion, const std::string& title) {
+  if (!group_ || group_->closed()) {
+    group_ = model_->group();
+    early_.reset();
+    if (group_->circle().spans_hosts()) {
+      early_.emplace(
+          options_.bucket_bytes.empty() ? std::vector{kEarlyBucket} : options_.bucket_bytes,
+          options_.name);
+    }
+  }
+  return {*group_, occasion, watch::Hash(identity_.number, identity_.copies).value(),
+          concat(title, ' ', options_.name)};
+}
+
+bool Replica::compare_structure(Meeting& meeting) {
+  rescan();
+  using Hashes = std::array<uint64_t, 2>;
+  const std::vector<Hashes> all =
+      meeting.gather(Hashes{parameters_.structure(), buffers_.structure()});
+  if (!unanimous(all, [](const Hashes& hashes) { return hashes[0]; })) {
+    refuse_different_models(meeting, parameters_);
+  }
+  return unanimous(all, std::identity());
+}
+
+void Replica::align(bool volunteers, bool buffers) {
+  const std::scoped_lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  Meeting meeting =
+      meet("wrapping", stats_.rounds == 0 ? "the wrapping of" : "the end of join() for");
+  const bool same_buffers = compare_structure(meeting);
+  const int root = std::ranges::max(meeting.gather(volunteers ? meeting.rank() : 0));
+  std::vector<at::Tensor> tensors;
+  for (const auto& parameter : parameters_.all()) {
+    tensors.push_back(parameter->tensor());
+  }
+  if (buffers) {
+    for (const Named* buffer : buffers_.common(meeting, same_buffers)) {
+      tensors.push_back(buffer->tensor);
+    }
+  }
+  follow(meeting, tensors, root);
+  parameters_.agree();
+  fingerprint_.reset(stats_.rounds);
+  last_met_ = shm::Clock::now();
+}
+
+void Replica::compare_in_full(const std::string& title, bool buffers, bool routine) {
+  Meeting meeting = meet("comparison", title);
+  const bool same_buffers = compare_structure(meeting);
+  fingerprint_.verify(
+      meeting, parameters_,
+      buffers ? buffers_.common(meeting, same_buffers) : std::vector<const Named*>(), stats_.rounds,
+      routine);
+}
+
+void Replica::verify(bool buffers) {
+  const std::scoped_lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  buffers_.catch_up(buffers);
+  compare_in_full("verify() of", buffers, false);
+}
+
+bool Replica::after_step(const std::unordered_set<const void*>& stepped,
+                         std::vector<double> rates) {
+  const std::scoped_lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  bool ours = false;
+  bool unaveraged = false;
+  bool local = !syncing_;
+  for (const auto& parameter : parameters_.all()) {
+    if (stepped.contains(parameter->tensor().unsafeGetTensorImpl())) {
+      ours = true;
+      unaveraged |= parameter->tap->touched && parameter->tensor().grad().defined();
+      local |= parameter->tap->held_back();
+    }
+  }
+  if (!ours) {
+    return false;
+  }
+  if (local && unaveraged) {
+    fingerprint_.exempt();
+  } else if (unaveraged && fingerprint_.active()) {
+    fingerprint_.suspect(Fingerprint::Cause::unaveraged_step);
+    compare_in_full("the comparison after an optimizer step on unaveraged gradients of", false,
+                    true);
+  }
+  fingerprint_.after_step(parameters_, stats_.rounds, std::move(rates));
+  return true;
+}
+
+Stats Replica::stats() {
+  const std::scoped_lock lock(mutex_);
+  Stats stats = stats_;
+  stats.verified_round = fingerprint_.verified();
+  for (const std::weak_ptr<Parameter>& unused : unused_) {
+    if (const auto parameter = unused.lock()) {
+      stats.unused.push_back(parameter->name);
+    }
+  }
+  return stats;
+}
+
+}  // namespace lockstep::replica

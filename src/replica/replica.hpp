@@ -1,0 +1,126 @@
+// Keeps one model's replicas in step. Autograd drives it: the first gradient of a backward pass
+// opens a round, and the end of the outermost pass closes it. Nothing else communicates, except
+// where a method says so.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "replica/buckets.hpp"
+#include "replica/comm_hook.hpp"
+#include "replica/fingerprint.hpp"
+#include "replica/stats.hpp"
+#include "replica/values.hpp"
+
+namespace lockstep::replica {
+
+struct Options {
+  std::string name;  // of the model, for reports
+  bool sync_buffers = true;
+  std::vector<size_t> bucket_bytes{};  // the last holds for all further buckets; empty for defaults
+};
+
+/// How the ranks know a model: the how-manieth wrapped on its group, or a copy of that.
+struct Identity {
+  uint64_t number = 0;
+  uint64_t copies = 0;
+};
+
+class Replica final : public Listener, public std::enable_shared_from_this<Replica> {
+ public:
+  /// Retires any earlier replica of the same module.
+  static std::shared_ptr<Replica> create(std::unique_ptr<Model> model, Options options,
+                                         Identity identity);
+  /// The replicas that are alive and not retired, oldest first.
+  static std::vector<std::shared_ptr<Replica>> all();
+
+  /// Communicates. Checks that the ranks have the same model, and gives them all the values of the
+  /// last rank that `volunteers`, which one at least has to.
+  void align(bool volunteers, bool buffers);
+
+  /// Takes note of changes to the module. Call before each forward pass.
+  void refresh();
+  /// Listens to a parameter that is about to be added to the module.
+  void expect(const at::Tensor& parameter);
+  /// Lets a backward pass through this output open a round even if it reaches no parameter.
+  void watch_output(const at::Tensor& output) { tap_output(output, weak_from_this()); }
+
+  /// Has the model asked for its group again.
+  void forget_group();
+  /// Leaves the module to itself, for good.
+  void detach() { retired_ = detached_ = true; }
+
+  void set_syncing(bool syncing) { syncing_ = syncing; }
+  bool syncing() const override { return syncing_; }
+  void set_sync_buffers(bool sync) { options_.sync_buffers = sync; }
+  void set_comm_hook(std::shared_ptr<c10d::CommHookInterface> hook) { hook_ = std::move(hook); }
+
+  /// Whether a round in which some ranks have joined divides by all ranks, or by the active ones.
+  void set_divide_by_all(bool all) { divide_by_all_ = all; }
+  /// Communicates. Takes part in a round of the others, as a rank that has run out of data.
+  void shadow_round();
+
+  /// An optimizer has stepped these tensors, which need not be this replica's. Communicates if it
+  /// stepped on gradients that were never averaged. Returns whether any was this replica's.
+  bool after_step(const std::unordered_set<const void*>& stepped, std::vector<double> rates);
+  /// Communicates. Throws unless all ranks have the same parameters, and buffers if asked.
+  void verify(bool buffers);
+
+  Stats stats();
+  Model& model() const { return *model_; }
+
+ private:
+  struct Opening;
+
+  Replica(std::unique_ptr<Model> model, Options options, Identity identity);
+
+  void on_gradient(Parameter& parameter) override;
+  void on_output() override;
+  uint64_t order() const override { return order_; }
+  void close_round() override;
+  void after_all_rounds() override;
+
+  void rescan();
+  Meeting meet(watch::Word occasion, const std::string& title);
+  /// Checks the models' structure. Returns whether the buffers' is the same too.
+  bool compare_structure(Meeting& meeting);
+  void compare_in_full(const std::string& title, bool buffers, bool routine);
+  void round(bool joined);
+  std::vector<Claim> own_claims(bool joined);
+  void reduce(Meeting& meeting, const std::vector<Claim>& claims,
+              const std::vector<Opening>& openings, bool changed);
+  void account(const Meeting& meeting, const std::vector<Claim>& claims,
+               const std::vector<Opening>& openings, shm::Clock::time_point start,
+               double waiting_seconds);
+
+  std::unique_ptr<Model> model_;
+  Options options_;
+  Identity identity_;
+  uint64_t order_ = 0;
+  std::shared_ptr<comm::Group> group_;
+
+  std::atomic<bool> syncing_{true};
+  std::atomic<bool> retired_{false};
+  bool detached_ = false;
+  bool divide_by_all_ = true;
+  std::shared_ptr<c10d::CommHookInterface> hook_;
+
+  std::recursive_mutex mutex_;
+  int enlisted_pass_ = -1;
+  int declined_pass_ = -1;
+  Parameters parameters_;
+  uint64_t structure_ = 0;  // at the last round
+  Buffers buffers_;
+  std::optional<EarlyBuckets> early_;
+  Fingerprint fingerprint_;
+
+  Stats stats_;
+  std::vector<std::weak_ptr<Parameter>> unused_;
+  shm::Clock::time_point last_met_ = shm::Clock::now();
+};
+
+}  // namespace lockstep::replica

@@ -1,0 +1,235 @@
+// A round: from the first gradient of a backward pass to the averaged gradients.
+
+#include <ATen/record_function.h>
+
+#include "replica/replica.hpp"
+#include "watch/trace.hpp"
+
+namespace lockstep::replica {
+namespace {
+
+using shm::Clock;
+using Seconds = std::chrono::duration<double>;
+
+/// As PyTorch's own wrapper, for which hooks are tuned.
+constexpr size_t kHookBucket = size_t{25} << 20;
+
+struct SharedTotals {
+  std::mutex mutex;
+  Totals totals;
+};
+SharedTotals process;
+
+}  // namespace
+
+Totals process_totals() {
+  const std::scoped_lock lock(process.mutex);
+  return process.totals;
+}
+
+/// What each rank says when a round closes. In a steady run that is all but the gradients.
+struct Replica::Opening {
+  uint64_t structure;
+  uint64_t buffers;
+  uint64_t claims;
+  Fingerprint::Print print;
+  double
+      busy_seconds;  // since the ranks last met, which tells who came last without a common clock
+  uint32_t buckets_sent;
+  bool joined;
+  bool hooked;
+  bool sync_buffers;
+  bool divide_by_all;
+};
+
+void Replica::on_gradient(Parameter& parameter) {
+  const std::scoped_lock lock(mutex_);
+  const int pass = current_pass();
+  if (retired_ || (pass == declined_pass_ && pass != enlisted_pass_)) {
+    return;
+  }
+  if (pass != enlisted_pass_) {
+    if (!model_->training()) {  // analysis of the bare module, which one rank may do alone
+      declined_pass_ = pass;
+      return;
+    }
+    on_output();
+  }
+  if (early_ && !hook_ && !group_->closed()) {
+    early_->on_gradient(parameter);
+  }
+}
+
+void Replica::on_output() {
+  const std::scoped_lock lock(mutex_);
+  if (retired_) {  // its successor takes the round
+    for (const std::shared_ptr<Replica>& other : all()) {
+      if (syncing_ && other->model_->identity() == model_->identity()) {
+        other->on_output();
+      }
+    }
+  } else if (syncing_ && std::exchange(enlisted_pass_, current_pass()) != current_pass()) {
+    enlist(shared_from_this());
+  }
+}
+
+void Replica::close_round() {
+  model_->before_round();
+  round(false);
+}
+
+void Replica::shadow_round() {
+  round(true);
+  after_all_rounds();
+}
+
+void Replica::after_all_rounds() {
+  for (const auto& parameter : parameters_.all()) {
+    if (Tap& tap = *parameter->tap; !tap.held_back()) {
+      tap.touched.store(false, std::memory_order_relaxed);
+      tap.adopted.store(false, std::memory_order_relaxed);
+    }
+  }
+  model_->after_round();
+}
+
+std::vector<Claim> Replica::own_claims(bool joined) {
+  std::vector<Claim> claims;
+  claims.reserve(parameters_.size());
+  for (const auto& parameter : parameters_.all()) {
+    if (joined) {
+      parameter->tensor().mutable_grad().reset();
+    }
+    Claim& claim = claims.emplace_back(Claim::of(*parameter));
+    if (early_) {
+      early_->annotate(*parameter, claim);
+    }
+    if (parameter->tap->adopted && !parameter->tensor().grad().defined()) {
+      fingerprint_.suspect(Fingerprint::Cause::step_in_backward);
+    }
+  }
+  return claims;
+}
+
+void Replica::round(bool joined) {
+  RECORD_USER_SCOPE("lockstep:round");
+  const std::scoped_lock lock(mutex_);
+  const at::NoGradGuard no_grad;
+  const Clock::time_point start = Clock::now();
+  const uint64_t previous = stats_.rounds;
+  Meeting meeting =
+      meet("gradient round", "gradient round " + std::to_string(previous + 1) + " of");
+  rescan();
+  const uint64_t structure = parameters_.structure();
+  std::vector<Claim> claims = own_claims(joined);
+  const Opening own{.structure = structure,
+                    .buffers = buffers_.structure(),
+                    .claims = hash_claims(claims),
+                    .print = fingerprint_.print(parameters_, previous),
+                    .busy_seconds = joined ? 0 : Seconds(Clock::now() - last_met_).count(),
+                    .buckets_sent = static_cast<uint32_t>(early_ ? early_->sent() : 0),
+                    .joined = joined,
+                    .hooked = hook_ != nullptr,
+                    .sync_buffers = options_.sync_buffers,
+                    .divide_by_all = divide_by_all_};
+  const Clock::time_point arrived = Clock::now();
+  const std::vector<Opening> openings = meeting.gather(own);
+  last_met_ = Clock::now();
+
+  if (!unanimous(openings, &Opening::structure)) {
+    refuse_different_models(meeting, parameters_);
+  }
+  if (!unanimous(openings, &Opening::hooked)) {
+    watch::raise(
+        {watch::Fault::mismatch,
+         meeting.report("only some ranks have a communication hook.",
+                        meeting.signature().title + (hook_ ? ", with a hook" : ", without"),
+                        "Call register_comm_hook() on every rank.")});
+  }
+  if (!unanimous(openings, &Opening::claims)) {
+    merge_claims(meeting, claims);
+  }
+  check_claims(meeting, parameters_, claims);
+
+  const auto root =
+      static_cast<int>(std::ranges::min_element(openings, {}, &Opening::joined) - openings.begin());
+  std::vector<at::Tensor> fresh;
+  for (size_t index = 0; index < claims.size(); ++index) {
+    if (claims[index].has(Claim::fresh)) {
+      fresh.push_back(parameters_[index].tensor());
+    }
+  }
+  follow(meeting, fresh, root);
+  parameters_.agree();
+
+  reduce(meeting, claims, openings,
+         std::exchange(structure_, structure) != structure || !fresh.empty());
+  if (std::ranges::all_of(openings, &Opening::sync_buffers)) {
+    buffers_.follow(meeting, unanimous(openings, &Opening::buffers), root);
+  }
+  account(meeting, claims, openings, start, Seconds(last_met_ - arrived).count());
+
+  if (std::ranges::none_of(openings, &Opening::joined)) {
+    std::vector<Fingerprint::Print> prints(openings.size());
+    std::ranges::transform(openings, prints.begin(), &Opening::print);
+    fingerprint_.compare(meeting, parameters_, previous, prints, hook_ != nullptr);
+  }
+}
+
+void Replica::reduce(Meeting& meeting, const std::vector<Claim>& claims,
+                     const std::vector<Opening>& openings, bool changed) {
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < claims.size(); ++index) {
+    if (claims[index].wanted()) {
+      indices.push_back(index);
+    }
+  }
+  const int divisor = std::ranges::all_of(openings, &Opening::divide_by_all)
+                          ? meeting.size()
+                          : static_cast<int>(std::ranges::count(openings, false, &Opening::joined));
+  if (hook_) {
+    run_comm_hook(*hook_, meeting, parameters_, claims,
+                  options_.bucket_bytes.empty() ? std::vector{kHookBucket} : options_.bucket_bytes);
+    return;
+  }
+  if (early_) {
+    const size_t sent = std::ranges::max(openings, {}, &Opening::buckets_sent).buckets_sent;
+    stats_.early_bytes +=
+        early_->collect(sent, parameters_, claims, indices, 1.0 * meeting.size() / divisor);
+  }
+  average(meeting, parameters_, claims, indices, divisor);
+  if (early_) {
+    early_->plan(meeting, parameters_, claims, changed);
+  }
+}
+
+void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
+                      const std::vector<Opening>& openings, Clock::time_point start,
+                      double waiting_seconds) {
+  Totals round{.rounds = 1};
+  unused_.clear();
+  for (size_t index = 0; index < claims.size(); ++index) {
+    const at::Tensor& gradient = parameters_[index].tensor().grad();
+    if (claims[index].wanted() && gradient.defined()) {
+      round.bytes += gradient.is_sparse() ? gradient._values().nbytes() : gradient.nbytes();
+    } else if (claims[index].has(Claim::trainable) && !claims[index].has(Claim::touched)) {
+      unused_.push_back(parameters_.all()[index]);
+    }
+  }
+  const auto last = static_cast<int>(
+      std::ranges::max_element(openings, {}, &Opening::busy_seconds) - openings.begin());
+  if (last != meeting.rank()) {
+    round.waiting_seconds = waiting_seconds;
+    stats_.waiting_for[meeting.circle().global_rank(last)] += waiting_seconds;
+  }
+  round.reducing_seconds = Seconds(Clock::now() - start).count() - round.waiting_seconds;
+  stats_.add(round);
+  meeting.circle().job->watch().count_round(round.waiting_seconds);
+  if (watch::trace::enabled) {
+    watch::trace::record(meeting.signature().title, meeting.circle().title, start);
+  }
+  const std::scoped_lock lock(process.mutex);
+  process.totals.add(round);
+}
+
+}  // namespace lockstep::replica
