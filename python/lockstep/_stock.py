@@ -81,7 +81,9 @@ class StockInterface(Stock):
     _require_manual_backward_finalization = False
     _static_graph_delay_allreduce_enqueued = True
 
-    _lazy_init = _clear_grad_buffer = _register_accum_grad_hook = _nothing
+    _lazy_init = _setup_in_backward_optimizers = _clear_grad_buffer = _register_accum_grad_hook = (
+        _nothing
+    )
     _assign_modules_buffers = _check_and_sync_module_buffers = _set_sparse_metadata = _nothing
 
     _ddp_init_helper = _refusal("_ddp_init_helper", "wrap the module again instead")
@@ -117,6 +119,15 @@ class StockInterface(Stock):
     @property
     def modules_buffers(self) -> list[torch.Tensor]:  # type: ignore[override]
         return list(self.named_module_buffers.values())
+
+    # Subclasses that have their own forward call these two around the module.
+
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._replica.refresh()
+        return inputs, kwargs
+
+    def _post_forward(self, output: Any) -> Any:
+        return self._replica.watch_output(output)
 
     def _set_static_graph(self) -> None:
         self.static_graph = True

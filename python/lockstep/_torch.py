@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d as c10d
-from torch.nn.parallel import DistributedDataParallel as Stock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,12 +63,6 @@ def allow_monitored_barrier(backend: str) -> None:
 def not_compiled(function: Function, *, recursive: bool = True) -> Function:
     """Keeps torch.compile out of a function, without importing the compiler before it is called."""
     return cast("Function", torch._disable_dynamo(function, recursive=recursive))
-
-
-def set_active_wrapper(wrapper: Stock | None) -> Stock | None:
-    """Under an active wrapper torch.compile cuts graphs at bucket sizes. Returns the one before."""
-    previous, Stock._active_ddp_module = Stock._active_ddp_module, wrapper
-    return previous
 
 
 def take_in_backward_optimizers(module: nn.Module) -> dict[nn.Parameter, list[Any]]:

@@ -86,7 +86,8 @@ class DistributedDataParallel(StockInterface):
         self.lazy_bucket_allocation = lazy_bucket_allocation
         self.require_forward_param_sync = True
         self.bucket_bytes_cap_list = [int(cap * _MEBIBYTE) for cap in caps]
-        self.bucket_bytes_cap = max(self.bucket_bytes_cap_list, default=25 * _MEBIBYTE)
+        # Only torch.compile reads this, and it takes no less than a mebibyte.
+        self.bucket_bytes_cap = int(max(1, max(caps, default=25)) * _MEBIBYTE)
         sync_at_start = broadcast_buffers in (None, True) or forward_sync_buffers is not None
         self._sync_buffers_in_rounds = sync_at_start and forward_sync_buffers in (None, True)
 
@@ -118,13 +119,9 @@ class DistributedDataParallel(StockInterface):
         replica.refresh()
         if self._first_forward or self._join_config.throw_on_early_termination:
             self._before_forward()
-        # Cutting a compiled graph into buckets pays only where they can leave early.
-        outer = _torch.set_active_wrapper(self if self._spans_hosts else None)
-        try:
-            output = self.module(*inputs, **kwargs)
-        finally:
-            _torch.set_active_wrapper(outer)
-        return replica.watch_output(output)
+        # Stock's way has torch.compile cut the graph into buckets, which pays if they leave early.
+        run = self._run_ddp_forward if self._spans_hosts else self.module
+        return replica.watch_output(run(*inputs, **kwargs))
 
     def stats(self) -> Stats:
         """What synchronising has cost this rank so far. Does not communicate."""

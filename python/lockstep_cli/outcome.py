@@ -13,7 +13,8 @@ class Report:
 
     time: float
     status: int
-    traceback: str = ""
+    headline: str  # with a place for "{ranks}"; empty if the script's own message says it all
+    text: str = ""
     shared: bool = False  # an error of Lockstep's, which all ranks raise
 
     def write(self, file: IO[str]) -> None:
@@ -25,53 +26,46 @@ class Report:
 class Outcome:
     rank: int
     pid: int = 0
-    status: int | None = None  # negative for a signal
+    ended: bool = False
     report: Report | None = None
     terminated: bool = False  # by the launcher, after another rank had failed
 
-    @property
-    def failed(self) -> bool:
-        return self.report is not None or (bool(self.status) and not self.terminated)
+    def update(self, file: IO[str], status: int | None) -> None:
+        """`status` is None while the process runs, and negative if a signal ended it."""
+        self.ended = status is not None
+        if self.report or self.terminated:
+            return
+        line = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+        if line.endswith(b"\n"):
+            self.report = Report(**json.loads(line))
+        elif status and status < 0:
+            cause = f"signal {-status} ({signal.strsignal(-status)})"
+            self.report = Report(_UNANNOUNCED, 128 - status, f"{{ranks}} ended by {cause}")
+        elif status:
+            self.report = Report(_UNANNOUNCED, status, f"{{ranks}} exited with status {status}")
 
-    def update(self, report: IO[str], status: int | None) -> None:
-        self.status = status
-        if self.report is None and not self.terminated:
-            line = os.pread(report.fileno(), os.fstat(report.fileno()).st_size, 0)
-            if line.endswith(b"\n"):
-                self.report = Report(**json.loads(line))
+
+#: A rank that vanishes has failed before any other can say so.
+_UNANNOUNCED = 0.0
 
 
 def explain(outcomes: list[Outcome]) -> tuple[str, int]:
     """What to print, with each distinct error once and the root cause last, and the exit status."""
-    # A rank that vanished, or raised an error of its own, is why the others raised theirs.
-    failed = sorted(
-        (outcome for outcome in outcomes if outcome.failed),
-        key=lambda o: (o.report.shared, o.report.time) if o.report else (False, 0),
-    )
-    if not failed:
+    failures = [(outcome.report, outcome.rank) for outcome in outcomes if outcome.report]
+    if not failures:
         return "", 0
-    cause = failed[0]
-    groups: dict[str, list[Outcome]] = {}
-    for outcome in failed:
-        if outcome.report is None or not outcome.report.shared:
-            groups.setdefault(_ending(outcome), []).append(outcome)
-    shared = next((o for o in failed if o.report and o.report.shared), None)
-    if shared and (cause is shared or cause.report is None):
-        groups[_ending(shared)] = [shared]
-    paragraphs = [
-        f"lockstep: rank{'s' * (len(same) > 1)} {', '.join(map(str, sorted(o.rank for o in same)))} {ending}\n"
-        for ending, same in reversed(groups.items())
-    ]
-    status = cause.report.status if cause.report else cause.status or 1
-    return "".join(paragraphs), 128 - status if status < 0 else status
-
-
-def _ending(outcome: Outcome) -> str:
-    if outcome.report and outcome.report.traceback:
-        return "failed:\n" + outcome.report.traceback.rstrip()
-    status = outcome.report.status if outcome.report else outcome.status or 0
-    if status == -signal.SIGINT:
-        return "stopped at Ctrl-C"
-    if status < 0:
-        return f"ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
+    failures.sort(key=lambda failure: (failure[0].shared, failure[0].time))
+    cause = failures[0][0]
+    ranks: dict[tuple[str, str], list[int]] = {}
+    for report, rank in failures:
+        ranks.setdefault((report.headline, report.text), []).append(rank)
+        # Lockstep's report is the same on all ranks, and adds nothing to a rank's own error.
+        if report.shared:
+            if cause.text and not cause.shared:
+                ranks.popitem()
+            break
+    lines = []
+    for (headline, text), same in reversed(ranks.items()):
+        names = f"rank{'s' * (len(same) > 1)} {', '.join(map(str, sorted(same)))}"
+        lines += [headline and "lockstep: " + headline.format(ranks=names), text]
+    return "".join(line + "\n" for line in lines if line), cause.status

@@ -1,5 +1,7 @@
 """One rank of `lockstep run`: the user's script, and what is said when it ends."""
 
+import contextlib
+import io
 import os
 import runpy
 import signal
@@ -44,18 +46,10 @@ def run_script(
     try:
         runpy.run_path(os.path.abspath(script), run_name="__main__")
     except SystemExit as request:
-        if request.code:
-            if report and os.getpid() == pid:
-                Report(
-                    time.monotonic(), request.code if isinstance(request.code, int) else 1
-                ).write(report)
-            sys.last_value = request
-            raise
+        if request.code not in (None, 0):
+            _fail(request, report if os.getpid() == pid else None)
     except BaseException as error:
-        if report is None or os.getpid() != pid:
-            raise
-        sys.last_value = error
-        sys.exit(_report(error, report))
+        _fail(error, report if os.getpid() == pid else None)
     finally:
         if events and os.getpid() == pid:
             trace.dump(core.take_trace(), events)
@@ -65,24 +59,33 @@ def run_script(
     sys.exit(0)
 
 
-def _report(error: BaseException, file: IO[str]) -> int:
-    """Returns the exit status."""
+def _fail(error: BaseException, file: IO[str] | None) -> NoReturn:
+    """Leaves the telling to the launcher, which tells each distinct error once."""
+    sys.last_value = error
+    if file is None:
+        raise error
+    now = time.monotonic()
     if isinstance(error, KeyboardInterrupt):
-        Report(time.monotonic(), -signal.SIGINT).write(file)
-        return 128 + signal.SIGINT
+        report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C")
+    elif not isinstance(error, SystemExit):
+        report = Report(now, 1, "{ranks} failed:", _traceback(error), isinstance(error, _SHARED))
+    elif isinstance(error.code, int):
+        report = Report(now, error.code % 256 or 1, f"{{ranks}} exited with status {error.code}")
+    else:
+        report = Report(now, 1, "", str(error.code))
+    report.write(file)
+    sys.exit(report.status)
+
+
+def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
-    # torch.distributed installs a hook that only prefixes the rank. Any other is the user's.
-    if getattr(sys.excepthook, "__module__", None) not in (
-        "sys",
-        "torch.distributed.distributed_c10d",
-    ):
-        sys.excepthook(type(error), error, frames)
-        text = "".join(traceback.format_exception_only(error))
-    Report(time.monotonic(), 1, text, isinstance(error, _SHARED)).write(file)
-    return 1
+    if sys.excepthook is not sys.__excepthook__:
+        # A hook may log the error, so it runs. What it prints would only repeat the traceback.
+        with contextlib.redirect_stderr(io.StringIO()):
+            sys.excepthook(type(error), error, frames)
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def _summary(seconds: float) -> str:

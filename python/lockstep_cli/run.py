@@ -109,7 +109,7 @@ def _become_rank(rank: _Rank, launcher: int, options: argparse.Namespace) -> NoR
 def _supervise(ranks: list[_Rank]) -> None:
     failed_at: float | None = None
     escalation = list(_ESCALATION)
-    while running := [rank for rank in ranks if rank.outcome.status is None]:
+    while running := [rank for rank in ranks if not rank.outcome.ended]:
         received = signal.sigtimedwait(_AWAITED, 0.1)
         # What a terminal sends has reached the ranks already: they are in our process group.
         if received and received.si_signo in _FORWARDED and received.si_code != _SI_KERNEL:
@@ -117,10 +117,10 @@ def _supervise(ranks: list[_Rank]) -> None:
         for rank in running:
             pid, status = os.waitpid(rank.outcome.pid, os.WNOHANG)
             rank.outcome.update(rank.report, os.waitstatus_to_exitcode(status) if pid else None)
-        if failed_at is None and any(rank.outcome.failed for rank in ranks):
+        if failed_at is None and any(rank.outcome.report for rank in ranks):
             failed_at = time.monotonic()
         if failed_at and escalation and time.monotonic() - failed_at > escalation[0][0]:
-            stragglers = [rank for rank in running if rank.outcome.status is None]
+            stragglers = [rank for rank in running if not rank.outcome.ended]
             for rank in stragglers:
                 rank.outcome.terminated = True
             _send(stragglers, escalation.pop(0)[1])

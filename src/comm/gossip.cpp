@@ -2,6 +2,7 @@
 
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "shm/doorbell.hpp"
 #include "watch/archive.hpp"
@@ -32,11 +33,18 @@ size_t most_ranks_on_a_host(const std::vector<watch::Member>& members) {
 
 }  // namespace
 
-Gossip::Gossip(std::unique_ptr<Engine> own, Engine& data, const std::vector<watch::Member>& members)
+Gossip::Gossip(std::unique_ptr<Engine> own, Engine& data, const std::vector<watch::Member>& members,
+               int host)
     : own_(std::move(own)),
       data_(data),
       longest_message_((most_ranks_on_a_host(members) + 1) * watch::Board::kStatusBytes),
-      peers_(members.size()) {}
+      peers_(members.size()) {
+  for (int rank = 0; std::cmp_less(rank, members.size()); ++rank) {
+    if (members[rank].host != host) {
+      remote_ranks_.push_back(rank);
+    }
+  }
+}
 
 State Gossip::finish(Request& request) const {
   State state = State::pending;
@@ -68,24 +76,32 @@ void Gossip::listen(Deliver deliver) {
   });
 }
 
-void Gossip::post(int rank, std::string bytes) {
+void Gossip::post(const std::vector<int>& ranks, std::string bytes) {
   if (stopping_ || bytes.size() > longest_message_) {
     return;
   }
   const auto kept = std::make_shared<std::string>(std::move(bytes));
-  std::shared_ptr<Request> request = own_->send(rank, kMessageTag, std::as_bytes(std::span(*kept)));
-  ++peers_[rank].sending;
-  senders_.run_quietly([this, rank, kept, request = std::move(request)]() mutable {
-    if (finish(*request) == State::broken) {
-      peers_[rank].broken = true;
+  std::vector<std::shared_ptr<Request>> requests;
+  for (const int rank : ranks) {
+    requests.push_back(own_->send(rank, kMessageTag, std::as_bytes(std::span(*kept))));
+    ++peers_[rank].sending;
+  }
+  senders_.run_quietly([this, ranks, kept, requests = std::move(requests)]() mutable {
+    for (size_t i = 0; i < ranks.size(); ++i) {
+      if (finish(*std::exchange(requests[i], nullptr)) == State::broken) {
+        peers_[ranks[i]].broken = true;
+      }
+      --peers_[ranks[i]].sending;
     }
-    request.reset();
-    --peers_[rank].sending;
   });
 }
 
 void Gossip::send(int rank, const watch::Message& message) {
-  post(rank, frame(watch::encode(message)));
+  post({rank}, frame(watch::encode(message)));
+}
+
+void Gossip::announce(const watch::Message& message) {
+  post(remote_ranks_, frame(watch::encode(message)));
 }
 
 Gossip::Link Gossip::link(int rank) const {
@@ -103,10 +119,10 @@ void Gossip::tick() {
 
 // A byte follows the data on its connection, and the peer sends one back when that has arrived.
 void Gossip::flush(const std::vector<int>& ranks) {
+  post(ranks, frame({}));
   std::vector<std::byte> bytes(ranks.size() + 1);
   std::vector<std::unique_ptr<Request>> requests;
   for (size_t i = 0; i < ranks.size(); ++i) {
-    post(ranks[i], frame({}));
     requests.push_back(data_.receive(ranks[i], kFlushedTag, {&bytes[i], 1}));
     requests.push_back(data_.send(ranks[i], kFlushTag, {&bytes.back(), 1}));
   }

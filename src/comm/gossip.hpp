@@ -17,10 +17,12 @@ class Gossip final : public watch::Courier {
  public:
   using Deliver = std::function<void(int from, watch::Message)>;
 
-  Gossip(std::unique_ptr<Engine> own, Engine& data, const std::vector<watch::Member>& members);
+  Gossip(std::unique_ptr<Engine> own, Engine& data, const std::vector<watch::Member>& members,
+         int host);
 
   void listen(Deliver deliver);
   void send(int rank, const watch::Message& message) override;
+  void announce(const watch::Message& message) override;
   Link link(int rank) const override;
   void tick() override;
 
@@ -36,7 +38,7 @@ class Gossip final : public watch::Courier {
     std::atomic<bool> broken{false};
   };
 
-  void post(int rank, std::string bytes);
+  void post(const std::vector<int>& ranks, std::string bytes);
   void confirm_flush(int rank);
   Request::State finish(Request& request) const;
 
@@ -44,6 +46,7 @@ class Gossip final : public watch::Courier {
   Engine& data_;
   size_t longest_message_;
   std::vector<Peer> peers_;
+  std::vector<int> remote_ranks_;
   std::atomic<bool> stopping_{false};
   Helpers senders_;
   Helpers listener_;

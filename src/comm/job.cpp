@@ -43,7 +43,8 @@ Job::Job(c10d::Store& store, int rank, std::vector<int> global_ranks, watch::Tim
   if (std::ranges::max(members, {}, &watch::Member::host).host > 0) {
     engine_ = connect_gloo(store, rendezvous.prefix() + "data", rank, size, timeout);
     gossip_ = std::make_unique<Gossip>(
-        connect_gloo(store, rendezvous.prefix() + "watch", rank, size, timeout), *engine_, members);
+        connect_gloo(store, rendezvous.prefix() + "watch", rank, size, timeout), *engine_, members,
+        members[rank].host);
   }
   watch_ = std::make_unique<watch::Watch>(members, rank, arena_, gossip_.get());
   rendezvous.finish();
@@ -143,15 +144,11 @@ void Job::leave(bool drain) {
   if (gossip_ && watch_->healthy()) {
     gossip_->flush(partners);
   }
-  const watch::Message goodbye{.kind = watch::Message::Kind::goodbye,
-                               .statuses = {watch_->leave()}};
+  watch_->leave();
   for (const std::shared_ptr<Group>& group : groups) {
     group->close();
   }
   if (gossip_) {
-    for (const int rank : partners) {
-      gossip_->send(rank, goodbye);
-    }
     gossip_->stop();
     engine_->sever();
   }

@@ -88,6 +88,7 @@ Region::Region(std::shared_ptr<Arena> arena, uint64_t key, size_t bytes, int use
 Region::~Region() {
   Arena::Table& table = *arena_->table_;
   const std::scoped_lock lock(table.mutex);
+  mapping_.reset();
   if (--table.entries[index_].users == 0) {
     arena_->segment_.release(offset_, bytes_);
   }
@@ -95,7 +96,12 @@ Region::~Region() {
 
 std::byte* Region::data() {
   if (!mapping_) {
-    mapping_ = arena_->segment_.map(offset_, bytes_);
+    const std::scoped_lock lock(arena_->table_->mutex);
+    std::weak_ptr<std::byte>& known = arena_->mapped_[offset_];
+    mapping_ = known.lock();
+    if (!mapping_) {
+      known = mapping_ = arena_->segment_.map(offset_, bytes_);
+    }
   }
   return mapping_.get();
 }

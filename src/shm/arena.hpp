@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 
 #include "shm/segment.hpp"
@@ -30,6 +31,8 @@ class Arena {
   Segment segment_;
   Mapping mapping_;
   Table* table_;
+  // By offset, under the table's lock. Ranks that are threads of one process share an address.
+  std::map<size_t, std::weak_ptr<std::byte>> mapped_;
 };
 
 /// Zeroed memory shared by the `users` ranks that open the same key. The last to let go frees it.
@@ -49,7 +52,7 @@ class Region {
   size_t index_ = 0;
   size_t offset_ = 0;
   size_t bytes_;
-  Mapping mapping_;
+  std::shared_ptr<std::byte> mapping_;
 };
 
 }  // namespace lockstep::shm

@@ -30,8 +30,11 @@ class Courier {
   Courier& operator=(const Courier&) = delete;
   virtual ~Courier() = default;
 
-  /// Neither waits nor throws.
+  // These neither wait nor throw.
   virtual void send(int rank, const Message& message) = 0;
+  /// To every rank on another host.
+  virtual void announce(const Message& message) = 0;
+
   virtual Link link(int rank) const = 0;
   /// Called on every beat of the watch: lets threads that wait on the network come up for air.
   virtual void tick() = 0;

@@ -81,7 +81,7 @@ std::optional<Finding> find_mismatch(const Snapshot& snapshot, const std::vector
       const bool complete = std::ranges::all_of(first.ranks, [&callers = callers](int rank) {
         return std::ranges::find(callers, rank, &Witness::rank) != callers.end();
       });
-      return Finding{Failure{Fault::mismatch, report_mismatch(snapshot, callers, first.ranks)},
+      return Finding{{Fault::mismatch, report_mismatch(snapshot, callers, first.ranks)},
                      {},
                      complete ? 0ms : kStragglers};
     }
@@ -124,9 +124,10 @@ std::optional<Finding> find_loss(const Snapshot& snapshot, const std::vector<Wit
     const bool near = std::ranges::any_of(
         lost, [&](int rank) { return snapshot.members[rank].host == snapshot.host; });
     if (!lost.empty() && (near || !best)) {
-      best = Finding{{Fault::peer_lost, report_loss(snapshot, witness, lost)},
-                     {witness},
-                     near ? 0ms : kInFlight};
+      best.emplace();
+      best->failure = {Fault::peer_lost, report_loss(snapshot, witness, lost)};
+      best->witnesses = {witness};
+      best->patience = near ? 0ms : kInFlight;
       if (near) {
         break;
       }

@@ -119,13 +119,8 @@ void Watch::check() const {
 }
 
 void Watch::fail(const Failure& failure) {
-  if (!board_.fail(failure)) {
-    return;
-  }
-  for (int rank = 0; std::cmp_less(rank, members_.size()); ++rank) {
-    if (members_[rank].host != members_[rank_].host) {
-      courier_->send(rank, {.kind = Message::Kind::failure, .failure = failure});
-    }
+  if (board_.fail(failure) && courier_ != nullptr) {
+    courier_->announce({.kind = Message::Kind::failure, .failure = failure});
   }
 }
 
@@ -136,13 +131,15 @@ void Watch::abandon(const std::string& call, const std::string& reason) {
   }
 }
 
-Status Watch::leave() {
+void Watch::leave() {
   std::unique_lock lock(mutex_);
   leaving_ = true;
   changed_.notify_all();
   changed_.wait(lock, [this] { return !seated_; });
   lock.unlock();
-  return status();
+  if (courier_ != nullptr) {
+    courier_->announce({.kind = Message::Kind::goodbye, .statuses = {status()}});
+  }
 }
 
 void Watch::deliver(int from, Message message) {

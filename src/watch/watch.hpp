@@ -41,8 +41,8 @@ class Watch {
   /// Fails the job because this rank has given up half-way through a call.
   void abandon(const std::string& call, const std::string& reason);
 
-  /// Ends this rank's waits and tells the others that it has gone. Returns its last status.
-  Status leave();
+  /// Ends this rank's waits and tells the others that it has gone.
+  void leave();
 
   void deliver(int from, Message message);
 

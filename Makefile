@@ -1,0 +1,74 @@
+# Each target sets up all it needs in .venv, on top of the active Python's PyTorch if it has one.
+
+PYTHON ?= $(shell PATH="$(OUTER_PATH)" command -v python3)
+OUTER_PATH := $(PATH)
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+CPP := $(shell find src include tests/cpp -name '*.[ch]pp')
+CORES := $(shell nproc)
+# A compiler that reads PyTorch's headers takes about 2 GB.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk '/MemAvailable/ \
+  {n = int($$2 / 2e6); print (n < 1 ? 1 : n > $(CORES) ? $(CORES) : n)}' /proc/meminfo)
+
+.PHONY: demo test test-cpp test-python lint format install clean
+
+demo: install
+	$(VENV)/bin/lockstep run -n 2 examples/train_lm.py
+
+test: test-cpp test-python
+
+test-python: install
+	$(VENV)/bin/python -m pytest
+
+# The layers below PyTorch: once under ASan and UBSan, and once under TSan.
+test-cpp: $(VENV)/tools
+	@set -e; for sanitizers in address,undefined thread; do \
+	  folder=build/$${sanitizers%,*}; \
+	  cmake -S . -B $$folder -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O1 \
+	    -DLOCKSTEP_TORCH=OFF -DLOCKSTEP_TESTS=ON -DLOCKSTEP_SANITIZE=$$sanitizers; \
+	  cmake --build $$folder; \
+	  $$folder/tests/cpp/lockstep_tests --gtest_brief=1; \
+	done
+
+lint: $(VENV)/linters
+	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DLOCKSTEP_TESTS=ON \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	echo $(filter %.cpp,$(CPP)) | xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy -p build/tidy --quiet
+
+format: $(VENV)/linters
+	$(VENV)/bin/clang-format -i $(CPP)
+	$(VENV)/bin/ruff check --fix-only .
+	$(VENV)/bin/ruff format .
+
+install: $(VENV)/installed
+
+$(VENV)/installed: $(VENV)/torch $(CPP) CMakeLists.txt $(wildcard cmake/* python/*/*.py)
+	@echo "Building Lockstep. The first time, this takes a few minutes."
+	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/package .
+	touch $@
+
+$(VENV)/torch: $(VENV)/tools
+	$(VENV)/bin/python -c 'import torch' 2>/dev/null || $(VENV)/bin/python -m pip install torch numpy
+	touch $@
+
+$(VENV)/linters: $(VENV)/torch requirements/lint.txt
+	$(VENV)/bin/python -m pip install --quiet --ignore-installed -r requirements/lint.txt
+	touch $@
+
+# A venv cannot inherit from another venv, so a .pth file adds the active Python's packages.
+$(VENV)/tools: requirements/build.txt requirements/test.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements/build.txt -r requirements/test.txt
+	$(PYTHON) -c 'import importlib.util as u, pathlib; s = u.find_spec("torch"); \
+	  print(pathlib.Path(s.origin).parents[1] if s else "")' \
+	  > "$$($(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/active_torch.pth"
+	touch $@
+
+clean:
+	rm -rf build $(VENV)

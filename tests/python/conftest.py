@@ -1,0 +1,9 @@
+import os
+
+# Ranks are forked from this process, so it must not have started any thread of PyTorch's.
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+import pytest
+import torch._dynamo  # noqa: F401  (optimizers import it lazily: do that once, before forking)
+
+pytest.register_assert_rewrite("ranks", "oracle", "programs", "operations", "commands")

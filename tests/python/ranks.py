@@ -1,0 +1,139 @@
+"""Runs a function on real ranks, forked from this process.
+
+A layout has a letter for each rank, and ranks with the same letter share a host: "aab" is two ranks
+on one host and a third on another.
+"""
+
+import functools
+import inspect
+import multiprocessing.connection
+import os
+import time
+import traceback
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import lockstep
+from lockstep import _start
+
+
+@dataclass
+class Outcome:
+    kind: str  # "returned", "raised", "died" or "hung"
+    value: object = None
+    error: type | None = None
+    traceback: str = ""
+    time: float = 0
+    pid: int = 0
+
+
+def _rank_main(body, rank, layout, listener, pipe, backend, timeout, before):
+    try:
+        os.environ["LOCKSTEP_HOST_ID"] = layout[rank]
+        port = listener.getsockname()[1]
+        if before:
+            before(rank)
+        store = _start.serve_store(listener) if rank == 0 else dist.TCPStore("127.0.0.1", port)
+        torch.manual_seed(rank)
+        if backend:
+            options = {
+                "rank": rank,
+                "world_size": len(layout),
+                "timeout": timedelta(seconds=timeout),
+            }
+            dist.init_process_group(backend, store=store, **options)
+        outcome = Outcome("returned", body(rank) if backend else body(rank, store))
+    except BaseException as error:
+        kind = AssertionError if isinstance(error, pytest.fail.Exception) else type(error)
+        outcome = Outcome("raised", str(error), kind, traceback.format_exc())
+    outcome.time = time.monotonic()
+    pipe.send(outcome)
+    time.sleep(3600)  # so that no rank's outcome rests on this one exiting
+
+
+def outcomes(
+    body, layout="aa", *, backend="lockstep", timeout=600, seconds=60, before=None, gone=()
+):
+    """What became of each rank. Without a backend, `body` also gets a store."""
+    context = multiprocessing.get_context("fork")
+    processes, pipes = [], []
+    try:
+        with _start.listen_on_loopback() as listener:
+            for rank in range(len(layout)):
+                receive, send = context.Pipe(duplex=False)
+                arguments = (body, rank, layout, listener, send, backend, timeout, before)
+                processes.append(context.Process(target=_rank_main, args=arguments))
+                processes[-1].start()
+                send.close()
+                pipes.append(receive)
+        deadline = time.monotonic() + seconds
+        results = {rank: Outcome("died") for rank in gone}
+        while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
+            ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                break
+            for pipe in ready:
+                try:
+                    results[pipes.index(pipe)] = outcome = pipe.recv()
+                except EOFError:
+                    results[pipes.index(pipe)] = Outcome("died")
+                else:
+                    if (
+                        outcome.error is AssertionError
+                    ):  # the others may wait for this rank for ever
+                        deadline = min(deadline, time.monotonic() + 1)
+        return [
+            replace(results.get(rank, Outcome("hung")), pid=process.pid)
+            for rank, process in enumerate(processes)
+        ]
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def describe(results):
+    return "\n".join(
+        f"rank {rank} {each.kind}\n{each.traceback}" for rank, each in enumerate(results)
+    )
+
+
+def run(body, layout="aa", **options):
+    """Every rank has to return. Gives their values."""
+    results = outcomes(body, layout, **options)
+    if any(each.kind != "returned" for each in results):
+        pytest.fail(describe(results), pytrace=False)
+    return [each.value for each in results]
+
+
+def report_of(error, body, layout="aa", *, gone=(), **options):
+    """Every rank that is not `gone` has to raise `error`. Gives the first one's message."""
+    results = outcomes(body, layout, gone=gone, **options)
+    survivors = [each for rank, each in enumerate(results) if rank not in gone]
+    if any(each.error is not error for each in survivors):
+        pytest.fail(describe(results), pytrace=False)
+    return survivors[0].value
+
+
+def on(*layouts, **options):
+    """Makes a test of `function(rank, ...)`, which runs on every rank of each layout."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def test(layout, **arguments):
+            run(lambda rank: function(rank, **arguments), layout, **options)
+
+        signature = inspect.signature(function)
+        rank, *others = signature.parameters.values()
+        test.__signature__ = signature.replace(parameters=[rank.replace(name="layout"), *others])
+        return pytest.mark.parametrize("layout", layouts)(test)
+
+    return decorate
+
+
+wrap = lockstep.DistributedDataParallel

@@ -1,0 +1,483 @@
+"""Each fault raises on every rank, and says who was doing what, where.
+
+The limits on time are generous, because they only tell an error from a hang.
+"""
+
+import os
+import re
+import signal
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import check, mlp, one_pass
+from ranks import on, outcomes, report_of, run, wrap
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+import lockstep
+from lockstep import DeadlockError, DivergenceError, MismatchError, PeerLostError
+
+layouts = pytest.mark.parametrize("layout", ["aaa", "aab"])
+pairs = pytest.mark.parametrize("layout", ["aa", "ab"])
+SITE = r"test_errors\.py:\d+ in "
+
+
+def assert_says(report, *patterns):
+    for pattern in patterns:
+        assert re.search(pattern, report), f"{pattern!r} is not in:\n{report}"
+
+
+def test_errors_are_dist_errors():
+    for error in (MismatchError, DeadlockError, PeerLostError, DivergenceError):
+        assert issubclass(error, dist.DistError)
+
+
+MISMATCHES = {
+    "operation": (lambda t, odd: dist.barrier() if odd else dist.all_reduce(t), r"barrier\(\)"),
+    "size": (lambda t, odd: dist.all_reduce(t[: 5 if odd else None]), r"float32\[5\]"),
+    "dtype": (lambda t, odd: dist.broadcast(t.view(torch.int32) if odd else t, 0), "int32"),
+    "root": (lambda t, odd: dist.broadcast(t, 2 * odd), "src=2"),
+    "reduce op": (
+        lambda t, odd: dist.all_reduce(t, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
+        "MAX",
+    ),
+    "async": (lambda t, odd: dist.reduce(t, int(odd), async_op=True).get_future().wait(), "dst=1"),
+    "splits": (
+        lambda t, odd: dist.all_to_all_single(
+            t[: 3 + odd], torch.ones(3), [1 + odd, 1, 1], [1, 1, 1]
+        ),
+        r"Rank 0 sends 1 elements to rank \d, which expects 2",
+    ),
+}
+
+
+@layouts
+@pytest.mark.parametrize("kind", MISMATCHES)
+@pytest.mark.parametrize(("odd_rank", "count"), [(1, 8), (2, 400_000)])
+def test_mismatch_raises_before_any_data_arrives(layout, kind, odd_rank, count):
+    call, pattern = MISMATCHES[kind]
+
+    def body(rank):
+        tensor = torch.full((count,), rank + 1.0)
+        try:
+            call(tensor, rank == odd_rank)
+        finally:
+            assert tensor.eq(rank + 1).all()
+
+    report = report_of(MismatchError, body, layout)
+    assert_says(report, pattern, *(rf"\n  ranks? [^(]*{rank}.*{SITE}" for rank in range(3)))
+
+
+@layouts
+@pytest.mark.parametrize("count", [4, 100_000])
+@pytest.mark.parametrize("waited", [True, False])
+def test_a_send_that_its_receive_does_not_expect(layout, count, waited):
+    def body(rank):
+        tensor = torch.zeros(3)
+        if rank == 0:
+            dist.send(torch.ones(count), 2)
+        elif rank == 2:
+            (dist.recv if waited else dist.irecv)(tensor, 0)
+        try:
+            for _ in range(100):  # the error may come after a call or two, if nobody waits
+                time.sleep(0.1)
+                dist.barrier()
+        finally:
+            assert not tensor.any()
+
+    report = report_of(MismatchError, body, layout)
+    assert_says(report, rf"Rank 0 sent float32\[{count}\], and rank 2 expected float32\[3\]")
+
+
+@pairs
+def test_afterwards_every_call_fails_at_once_and_a_new_start_works(layout):
+    def body(rank, store):
+        options = {"store": store, "rank": rank, "world_size": 2}
+        dist.init_process_group("lockstep", **options)
+        model, other = wrap(mlp()), dist.new_group()
+        queued = [dist.all_reduce(torch.ones(rank + 1), async_op=True)]
+        with pytest.raises(MismatchError):
+            queued += [dist.barrier(async_op=True) for _ in range(3)]
+            queued[-1].wait()
+        calls = [lambda: dist.barrier(other), lambda: dist.send(torch.ones(1), 1 - rank)]
+        for call in (*calls, lambda: one_pass(model, rank), *(work.wait for work in queued)):
+            with pytest.raises(MismatchError, match=r"float32\[2\]"):
+                call()
+        dist.destroy_process_group()
+        dist.init_process_group("lockstep", **options)
+        check(wrap(model.module))
+
+    run(body, layout, backend=None)
+
+
+@on("aaa", "aab")
+def test_models_that_differ_are_named_and_the_group_stays_usable(rank):
+    with pytest.raises(MismatchError, match=r"rank 2 +1.bias is float32\[7\].*" + SITE):
+        wrap(nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7) if rank == 2 else nn.Tanh()))
+    with pytest.raises(MismatchError, match=r"rank 1 +0.bias is float64\[7\]"):
+        wrap(mlp().double() if rank == 1 else mlp())
+    model = wrap(mlp())
+    if rank == 0:
+        model.module.extra = nn.Parameter(torch.ones(2))
+    with pytest.raises(MismatchError, match=r"rank 1 +extra is missing"):
+        one_pass(model, rank)
+    dist.barrier()
+
+
+@pairs
+def test_ranks_that_reach_different_models(layout):
+    def body(rank):
+        one_pass([wrap(mlp()), wrap(mlp())][rank], rank)
+
+    assert_says(
+        report_of(MismatchError, body, layout),
+        r"rank 1 +gradient round 1 of Sequential \(model 2\)",
+    )
+
+
+@pytest.mark.parametrize("layout", ["aaaa", "abcb"])
+def test_a_cycle_through_a_round_a_receive_and_a_group(layout):
+    def body(rank):
+        groups = [dist.new_group(ranks) for ranks in ([0, 1], [0, 2])]
+        model = wrap(mlp(), process_group=groups[0]) if rank < 2 else None
+        if rank == 0:
+            one_pass(model, rank)
+        elif rank == 1:
+            dist.irecv(torch.ones(1), 2, tag=4).wait()
+        elif rank == 2:
+            dist.all_reduce(torch.ones(1), group=groups[1], async_op=True).wait()
+        dist.barrier()
+
+    assert_says(
+        report_of(DeadlockError, body, layout),
+        r"^ranks 0, 1 and 2 are waiting for each other",
+        r"rank 0 +gradient round 1 of Sequential on group 1 \(ranks 0 and 1\) +oracle\.py:\d+ in one_pass",
+        r"rank 1 +recv\(float32\[1\], src=2, tag=4\).*" + SITE + "body",
+        r"rank 2 +all_reduce.*" + SITE + "body",
+        r"rank 3 +barrier",
+    )
+
+
+@pairs
+@pytest.mark.parametrize("count", [1, 100_000])
+def test_tags_that_never_meet(layout, count):
+    def body(rank):
+        (dist.recv if rank else dist.send)(torch.ones(count), 1 - rank, tag=rank)
+        dist.barrier()
+
+    assert_says(report_of(DeadlockError, body, layout), "same tag")
+
+
+@pairs
+def test_a_deadlock_inside_a_communication_hook(layout):
+    def body(rank):
+        groups = [dist.new_group(), dist.new_group()]
+        model = wrap(mlp())
+        model.register_comm_hook(groups[rank], default_hooks.allreduce_hook)
+        one_pass(model, rank)
+
+    assert_says(report_of(DeadlockError, body, layout), "rank 0 +all_reduce.*group 1")
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [(dist.barrier, DeadlockError), (dist.destroy_process_group, PeerLostError)],
+)
+def test_a_rank_that_runs_out_of_batches_is_told_about_join(layout, ending, error):
+    def body(rank):
+        model = wrap(mlp())
+        for _ in range(3 if rank == 2 else 4):
+            one_pass(model, rank)
+        ending()
+
+    gone = [2] if error is PeerLostError else []
+    assert_says(
+        report_of(error, body, layout, gone=gone),
+        "rank 2",
+        "run out of batches",
+        r"model\.join\(\)",
+    )
+
+
+def die(how, leave_child):
+    if leave_child and os.fork() == 0:
+        time.sleep(8)
+        os._exit(0)
+    os.kill(os.getpid(), how) if how else os._exit(0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "victim", "how", "leave_child"),
+    [
+        ("aaa", 0, signal.SIGKILL, False),
+        ("aaa", 1, None, True),
+        ("aab", 1, signal.SIGKILL, True),
+        ("aab", 2, signal.SIGTERM, False),
+        ("abb", 0, signal.SIGKILL, True),
+    ],
+)
+def test_a_lost_rank_is_named_with_its_process_and_host(layout, victim, how, leave_child):
+    def body(rank):
+        dist.all_gather_object(pids := [None] * 3, os.getpid())
+        model = wrap(mlp())
+        one_pass(model, rank)
+        time.sleep(0.05)
+        if rank == victim:
+            die(how, leave_child)
+        with pytest.raises(
+            PeerLostError, match=rf"^rank {victim} \(process {pids[victim]} on {layout[victim]}\)"
+        ):
+            one_pass(model, rank)
+
+    results = outcomes(body, layout, gone=[victim], seconds=7)
+    assert [each.kind for each in results] == [
+        "died" if r == victim else "returned" for r in range(3)
+    ], results
+
+
+@pairs
+@pytest.mark.parametrize("how", ["wait", "poll", "future", "any"])
+def test_a_receive_from_a_lost_rank(layout, how):
+    def body(rank):
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.05)
+            die(signal.SIGKILL, False)
+        work = dist.irecv(torch.ones(1), None if how == "any" else 1)
+        while how == "poll" and not work.is_completed():
+            time.sleep(0.01)
+        (work.get_future() if how == "future" else work).wait()
+
+    assert_says(report_of(PeerLostError, body, layout, gone=[1]), "^rank 1 ")
+
+
+@pairs
+def test_a_group_destroyed_on_one_rank(layout):
+    def body(rank):
+        group = dist.new_group()
+        dist.barrier(group)
+        if rank == 1:
+            dist.destroy_process_group(group)
+        dist.barrier(group if rank == 0 else None)
+
+    assert_says(report_of(PeerLostError, body, layout), "rank 1 .* has destroyed group 1")
+
+
+@on("aaa", "aab", "abc")
+def test_a_rank_may_leave_when_nobody_needs_it(rank):
+    pair = dist.new_group([1, 2])
+    dist.broadcast(tensor := torch.full((3_000_000,), rank + 1), 0)
+    if rank == 0:
+        dist.destroy_process_group()
+        return
+    time.sleep(0.9 * (rank == 1))
+    dist.all_reduce(tensor, group=pair)
+    assert tensor.eq(2).all()
+
+
+@pytest.mark.parametrize("absent", [1, 2])
+def test_a_rank_that_never_starts_is_named(absent):
+    def body(rank, store):
+        if rank != absent:
+            dist.init_process_group(
+                "lockstep", store=store, rank=rank, world_size=3, timeout=timedelta(seconds=1)
+            )
+
+    assert_says(
+        report_of(PeerLostError, body, "aaa", backend=None, gone=[absent]),
+        f"^rank {absent} did not join",
+    )
+
+
+@layouts
+@pytest.mark.parametrize("monitored", [False, True])
+def test_a_timeout_names_who_was_late(layout, monitored):
+    def body(rank):
+        group = dist.new_group(timeout=timedelta(seconds=600 if monitored else 0.2))
+        dist.barrier()
+        time.sleep(1.2 * (rank == 2))
+        dist.monitored_barrier(group, timedelta(seconds=0.2)) if monitored else dist.barrier(group)
+
+    assert_says(
+        report_of(dist.DistBackendError, body, layout), "timeout after .* waiting for rank 2"
+    )
+
+
+@pytest.mark.parametrize("layout", ["aa", "abb"])
+def test_a_stopped_rank_is_called_stopped_once_and_is_no_error(layout, capfd):
+    def body(rank):
+        dist.all_gather_object(pids := [None] * len(layout), os.getpid())
+        if rank == 0:
+            threading.Timer(4.5, os.kill, (pids[1], signal.SIGCONT)).start()
+        elif rank == 1:
+            time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        dist.barrier()
+
+    run(body, layout, before=lambda _: os.environ.update(LOCKSTEP_SLOW_SECONDS="1.5"))
+    (line,) = [
+        line for line in capfd.readouterr().err.splitlines() if line.startswith("lockstep: rank 0")
+    ]
+    assert_says(line, r"has waited 1 s for rank 1 in barrier\(\).*" + SITE, "rank 1 .* is stopped")
+
+
+@pairs
+@pytest.mark.parametrize("where", ["collective", "async", "receive", "round", "start"])
+def test_ctrl_c_ends_any_wait(layout, where):
+    def body(rank, store):
+        def start():
+            dist.init_process_group("lockstep", store=store, rank=rank, world_size=2)
+
+        if where != "start":
+            start()
+            model = wrap(mlp())
+        if rank == 0:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            {
+                "collective": dist.barrier,
+                "async": lambda: (
+                    work := dist.barrier(async_op=True),
+                    time.sleep(0.05),
+                    work.wait(),
+                ),
+                "receive": lambda: dist.recv(torch.ones(1), 1),
+                "round": lambda: one_pass(model, 0),
+                "start": start,
+            }[where]()
+
+    report_of(KeyboardInterrupt, body, layout, backend=None, gone=[1], seconds=10)
+
+
+@on("aa")
+def test_a_handler_of_ctrl_c_that_returns_lets_the_call_go_on(rank):
+    heard = []
+    signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    time.sleep(0.5 * rank)
+    dist.barrier()
+    assert heard == [True]
+
+
+def train(rank, derail, model=None, steps=150):
+    model = model or wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(steps):
+        optimizer.zero_grad()
+        one_pass(model, rank)
+        if not (step == 5 and rank == 1 and derail(model, optimizer) == "skip"):
+            optimizer.step()
+    return model
+
+
+def nudge(model, _optimizer=None):
+    list(model.parameters())[-1].data.view(-1)[-1] += 1e-3
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("derail", "cause"),
+    [
+        (
+            lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05),
+            "0.1 on rank 0, but 0.05 on rank 1",
+        ),
+        (lambda *_: "skip", "number of optimizer steps differs"),
+        (nudge, r"'2.bias' differs(.|\n)*only some ranks"),
+    ],
+)
+def test_divergence_names_the_parameter_the_ranks_the_rounds_and_the_cause(layout, derail, cause):
+    report = report_of(DivergenceError, lambda rank: train(rank, derail), layout)
+    assert_says(report, r"'[02]\.(weight|bias)'", "between rounds 5 and [78]", cause)
+    assert_says(report, r"rank 1 .*its own values", r"rank 2 .*the values of rank 0 +oracle\.py")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_one_wrong_element_of_a_large_model_is_found_within_100_rounds(by_hand):
+    def body(rank):
+        module = mlp()
+        module.table = nn.Parameter(torch.zeros(500_000), requires_grad=False)
+        model = wrap(module)
+        module.table.data[-1] = rank
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(100):
+            optimizer.zero_grad()
+            model(torch.ones(1, 5)).sum().backward()
+            if not by_hand:
+                optimizer.step()
+
+    assert_says(report_of(DivergenceError, body), "'table' differs")
+
+
+@pairs
+def test_a_step_on_gradients_that_were_never_averaged(layout):
+    def body(rank):
+        model = wrap(mlp())
+        one_pass(model.module.eval(), rank)
+        torch.optim.AdamW(model.parameters(), fused=True).step()
+
+    assert_says(report_of(DivergenceError, body, layout), r"never averaged.*train\(\) mode")
+
+
+@on("aa")
+def test_replicas_that_differ_for_a_while_on_purpose(rank):
+    model = wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    owners = {parameter: index % 2 for index, parameter in enumerate(model.parameters())}
+    own_share = torch.optim.SGD([p for p, owner in owners.items() if owner == rank], lr=0.1)
+    for _ in range(30):  # each rank steps its share, and then sends it
+        model.zero_grad()
+        one_pass(model, rank)
+        own_share.step()
+        for parameter, owner in owners.items():
+            dist.broadcast(parameter, owner)
+    for _ in range(30):  # local steps between rounds
+        with model.no_sync():
+            one_pass(model, rank)
+            optimizer.step()
+        one_pass(model, rank)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@on("aa")
+@pytest.mark.parametrize("mode", ["warn", " OFF "])
+def test_divergence_can_be_a_warning_or_ignored(rank, mode):
+    os.environ["LOCKSTEP_DIVERGENCE"] = mode
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = train(rank, nudge, steps=30)
+    assert sum("diverged" in str(each.message) for each in caught) == (mode == "warn")
+    with pytest.raises(DivergenceError, match=r"2\.bias"):
+        lockstep.verify(model)
+    os.environ["LOCKSTEP_DIVERGENCE"] = "of"
+    with pytest.raises(
+        ValueError, match="LOCKSTEP_DIVERGENCE has to be error, warn or off, not 'of'"
+    ):
+        wrap(mlp())
+
+
+@on("aaa", "aab")
+def test_stats(rank):
+    module = mlp()
+    module.register_parameter("spare\x1b[31m", nn.Parameter(torch.ones(1)))
+    model = wrap(module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with torch.profiler.profile() as profile:
+        for _ in range(3):
+            time.sleep(0.3 * (rank == 1))
+            model(torch.ones(1, 5)).sum().backward()
+            optimizer.step()
+    assert [event.name for event in profile.events()].count("lockstep:round") == 3
+    stats = model.stats()
+    assert (stats.rounds, stats.bytes, stats.verified_round) == (3, 3 * 58 * 4, 2)
+    assert stats.unused_parameters == ["spare\x1b[31m"]
+    assert_says(str(stats), r"rounds +3\n", r"unused parameters +spare\\x1b\[31m")
+    if rank != 1:
+        assert max(stats.waiting_for, key=stats.waiting_for.get) == 1
+        assert_says(str(stats), r"for rank 1 +\d\.\d+ s")
