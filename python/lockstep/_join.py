@@ -3,12 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from . import _global_hooks
 
 if TYPE_CHECKING:
     from .parallel import DistributedDataParallel
+
+
+class TidyJoin(Join):
+    """PyTorch's own stays switched on after its end, so that the model goes on notifying it."""
+
+    def __enter__(self) -> None:
+        self._set_joinable_configs()
+
+    def __exit__(self, *failure: Any) -> None:
+        try:
+            super().__exit__(*failure)
+        finally:
+            for joinable in self._joinables:
+                Joinable.__init__(joinable)
 
 
 class Shadow(JoinHook):
@@ -21,7 +35,7 @@ class Shadow(JoinHook):
         self._wrapper._replica.shadow_round()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._wrapper._replica.align(is_last_joiner, self._wrapper.broadcast_buffers)
+        self._wrapper._replica.end_join(is_last_joiner)
         self._align_optimizers(is_last_joiner)
 
     def _align_optimizers(self, is_last_joiner: bool) -> None:

@@ -133,7 +133,7 @@ class StockInterface(Stock):
         self.static_graph = True
 
     def _sync_final_model(self, is_last_joiner: bool) -> None:
-        self._replica.align(is_last_joiner, self.broadcast_buffers)
+        self._replica.end_join(is_last_joiner)
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         compress = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS

@@ -76,7 +76,9 @@ def take_in_backward_optimizers(module: nn.Module) -> dict[nn.Parameter, list[An
         from torch.distributed.optim import apply_optimizer_in_backward  # slow to import
 
         for parameter in optimizers:
-            for handle in apply_optimizer_in_backward.param_to_optim_hook_handle_map[parameter]:
+            for handle in apply_optimizer_in_backward.param_to_optim_hook_handle_map.get(
+                parameter, []
+            ):
                 handle.remove()
     return optimizers
 

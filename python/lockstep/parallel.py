@@ -12,7 +12,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from . import _backend, _global_hooks, _torch
 from ._extension import core
-from ._join import Shadow
+from ._join import Shadow, TidyJoin
 from ._sites import call_site
 from ._stock import StockInterface
 from ._text import printable
@@ -93,7 +93,7 @@ class DistributedDataParallel(StockInterface):
 
         self._attach((self._group().next_model(), 0))
         if init_sync:
-            self._replica.align(False, sync_at_start)
+            self._replica.align(sync_at_start)
 
     def _attach(self, identity: tuple[int, int]) -> None:
         """Creates all that a copy does not inherit. Does not communicate."""
@@ -115,13 +115,16 @@ class DistributedDataParallel(StockInterface):
 
     @functools.partial(_torch.not_compiled, recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        replica = self._replica
-        replica.refresh()
         if self._first_forward or self._join_config.throw_on_early_termination:
             self._before_forward()
         # Stock's way has torch.compile cut the graph into buckets, which pays if they leave early.
         run = self._run_ddp_forward if self._spans_hosts else self.module
-        return replica.watch_output(run(*inputs, **kwargs))
+        replica = self._replica
+        replica.begin_forward()
+        try:
+            return replica.watch_output(run(*inputs, **kwargs))
+        finally:
+            replica.end_forward()
 
     def stats(self) -> Stats:
         """What synchronising has cost this rank so far. Does not communicate."""
@@ -201,8 +204,18 @@ class DistributedDataParallel(StockInterface):
 
     # Around rounds, for the few models that need Python there.
 
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Join:
+        """A context in which ranks may run different numbers of backward passes."""
+        by_all = {"divide_by_initial_world_size": divide_by_initial_world_size}
+        return TidyJoin([self], enable, throw_on_early_termination, **by_all)
+
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        self._replica.set_divide_by_all(kwargs.get("divide_by_initial_world_size", True))
+        self._replica.begin_join(kwargs.get("divide_by_initial_world_size", True))
         self._replica.set_notifying(True)
         return Shadow(self)
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import io
 import os
 import signal
 import sys
@@ -26,8 +27,8 @@ _FORWARDED = {
 _AWAITED = _FORWARDED | {signal.SIGCHLD}
 _PR_SET_PDEATHSIG = 1
 _SI_KERNEL = 0x80
-#: After a failure: how long the other ranks get to end by themselves, and then to obey SIGTERM.
-_ESCALATION = ((2.0, signal.SIGTERM), (7.0, signal.SIGKILL))
+#: After a failure, the other ranks get this long to end by themselves, and then to obey SIGTERM.
+_ESCALATION = ((3.0, signal.SIGTERM), (33.0, signal.SIGKILL))
 
 
 @dataclass
@@ -102,6 +103,8 @@ def _become_rank(rank: _Rank, launcher: int, options: argparse.Namespace) -> NoR
         os._exit(1)
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank.outcome.rank)
     reseed()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, and none lost to a signal
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
     run_script(options.script, options.args, rank.report, rank.events)
 
@@ -111,9 +114,12 @@ def _supervise(ranks: list[_Rank]) -> None:
     escalation = list(_ESCALATION)
     while running := [rank for rank in ranks if not rank.outcome.ended]:
         received = signal.sigtimedwait(_AWAITED, 0.1)
-        # What a terminal sends has reached the ranks already: they are in our process group.
-        if received and received.si_signo in _FORWARDED and received.si_code != _SI_KERNEL:
-            _send(running, received.si_signo)
+        if received and received.si_signo in _FORWARDED:
+            # Keys pressed in a terminal have reached the ranks: they are in our process group.
+            if received.si_code != _SI_KERNEL or received.si_signo == signal.SIGHUP:
+                _send(running, received.si_signo)
+            if received.si_signo in (signal.SIGINT, signal.SIGTERM):
+                escalation = escalation[-1:]  # they have been told, and one may be saving
         for rank in running:
             pid, status = os.waitpid(rank.outcome.pid, os.WNOHANG)
             rank.outcome.update(rank.report, os.waitstatus_to_exitcode(status) if pid else None)

@@ -101,10 +101,7 @@ py::dict describe(const replica::Totals& totals) {
 }
 
 py::dict stats(Replica& replica) {
-  const replica::Stats stats = [&] {
-    const py::gil_scoped_release no_gil;
-    return replica.stats();
-  }();
+  const replica::Stats stats = replica.stats();
   return py::dict("early_bytes"_a = stats.early_bytes, "waiting_for"_a = stats.waiting_for,
                   "unused_parameters"_a = stats.unused, "verified_round"_a = stats.verified_round,
                   **describe(stats));
@@ -126,6 +123,8 @@ void bind_replica(py::module_& module) {
       }))
       .def("align", &Replica::align, WithoutGil())
       .def("refresh", &Replica::refresh)
+      .def("begin_forward", &Replica::begin_forward)
+      .def("end_forward", &Replica::end_forward)
       .def("watch_output",
            [module_type](Replica& self, py::object output) {
              if (!at::GradMode::is_enabled()) {
@@ -149,7 +148,8 @@ void bind_replica(py::module_& module) {
              self.set_comm_hook(
                  std::make_shared<c10d::PythonCommHook>(std::move(state), std::move(hook)));
            })
-      .def("set_divide_by_all", &Replica::set_divide_by_all)
+      .def("begin_join", &Replica::begin_join)
+      .def("end_join", &Replica::end_join, WithoutGil())
       .def("shadow_round", &Replica::shadow_round, WithoutGil())
       .def("verify", &Replica::verify, WithoutGil())
       .def("stats", &stats);

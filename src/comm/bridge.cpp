@@ -159,11 +159,11 @@ void Bridge::reduce_scatter(Call& call, std::span<const Bytes> parts, std::byte*
   reduction(output, sources, 0, bytes);
 }
 
-// With two hosts, or little data, everyone gets everything in one trip. Otherwise each host reduces
-// one part and passes it on: two trips, and less than twice the data on each host's link.
+// With little data, everyone gets everything in one trip. Otherwise each host reduces one part and
+// passes it on: two trips, and less than twice the data on each host's link.
 void Bridge::all_reduce(Call& call, std::byte* input, std::byte* output, size_t bytes,
                         const shm::Reduction& reduction) {
-  if (leaders_.size() == 2 || is_small(bytes)) {
+  if (is_small(bytes)) {
     reduce_scatter(call, std::vector(leaders_.size(), Bytes(input, bytes)), output, reduction);
     return;
   }

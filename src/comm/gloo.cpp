@@ -1,5 +1,7 @@
 // The engine on PyTorch's Gloo backend. All that depends on Gloo's behaviour is in this file.
 
+#include <sched.h>
+
 #include <chrono>
 #include <list>
 #include <mutex>
@@ -44,6 +46,29 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 /// A wait that times out closes all of Gloo's connections. Ours are woken by `abort` instead.
 constexpr std::chrono::hours kNever{24 * 365 * 10};
+
+/// Gloo's network thread spins while a caller holds a connection's lock. If it preempts that very
+/// caller, it spins for a whole time slice: milliseconds. A batch thread does not preempt on
+/// waking.
+class BatchScheduling {
+ public:
+  BatchScheduling() : changed_(sched_getscheduler(0) == SCHED_OTHER && set(SCHED_BATCH)) {}
+  BatchScheduling(const BatchScheduling&) = delete;
+  BatchScheduling& operator=(const BatchScheduling&) = delete;
+  ~BatchScheduling() {
+    if (changed_) {
+      set(SCHED_OTHER);
+    }
+  }
+
+ private:
+  static bool set(int policy) {
+    const sched_param none{};
+    return sched_setscheduler(0, policy, &none) == 0;
+  }
+
+  bool changed_;
+};
 
 class Gloo final : public Engine {
  public:
@@ -144,7 +169,10 @@ class Gloo final : public Engine {
 
 std::unique_ptr<Engine> connect_gloo(c10d::Store& store, const std::string& prefix, int rank,
                                      int size, std::chrono::milliseconds timeout) {
-  auto options = c10d::ProcessGroupGloo::Options::create_default(timeout);
+  auto options = [&] {
+    const BatchScheduling inherited_by_its_threads;
+    return c10d::ProcessGroupGloo::Options::create_default(timeout);
+  }();
   options->threads = 1;  // they serve collectives only
   const auto devices = static_cast<int>(options->devices.size());
   const auto own_keys = c10::make_intrusive<c10d::PrefixStore>(

@@ -6,7 +6,7 @@ namespace lockstep::comm {
 namespace {
 
 /// Reductions go in chunks of this size, which bounds a leader's memory.
-constexpr size_t kChunk = size_t{4} << 20;
+constexpr size_t kChunk = size_t{8} << 20;
 
 /// Consecutive pieces of these sizes. Without `space` they are only sizes.
 std::vector<Bytes> lay_out(const std::vector<size_t>& sizes, Scratch* space) {

@@ -67,10 +67,9 @@ class OnOutput final : public WeakHook<autograd::FunctionPreHook, Listener> {
   using WeakHook::WeakHook;
 
   variable_list operator()(const variable_list& gradients) override {
-    // autograd.grad() and backward(inputs=...) fill exec_info, and may want no parameter at all.
-    const auto* chosen = autograd::get_current_graph_task_exec_info();
-    if (const auto listener = target.lock(); listener && (chosen == nullptr || chosen->empty())) {
-      listener->on_output();
+    if (const auto listener = target.lock()) {
+      const auto* chosen = autograd::get_current_graph_task_exec_info();
+      listener->on_output(chosen == nullptr || chosen->empty());
     }
     return gradients;
   }
@@ -116,6 +115,7 @@ class Pass {
       return;
     }
     std::ranges::sort(listeners, {}, &Listener::order);
+    std::ranges::for_each(listeners, &Listener::before_all_rounds);
     std::ranges::for_each(listeners, &Listener::close_round);
     std::ranges::for_each(listeners, &Listener::after_all_rounds);
   }
@@ -183,7 +183,8 @@ class Tap::Sentinel final : public WeakHook<autograd::FunctionPreHook, Tap> {
 // swap_tensors refuses a tensor that anything else holds.
 struct Tap::Hooks {
   NodePtr node;
-  at::Tensor parameter;  // if it has no node
+  at::Tensor parameter;   // if it has no node
+  at::DimVector shape{};  // which the node holds gradients to
 };
 
 Tap::Tap(const at::Tensor& parameter)
@@ -219,7 +220,15 @@ void Tap::arm() {
   } else if (auto& sentinel = static_cast<Sentinel&>(**hook); sentinel.target.expired()) {
     sentinel.target = weak_from_this();
   }
-  if (hooks_->node && autograd::impl::try_get_grad_accumulator(tensor) == hooks_->node) {
+  if (hooks_->node && tensor.sizes() != at::IntArrayRef(hooks_->shape)) {
+    // Its `.data` was replaced. Unless we held it, the node would have died with the last graph.
+    autograd::impl::get_autograd_meta(tensor)->grad_accumulator_.reset();
+    for (const std::weak_ptr<Subscription>& known : subscriptions_) {
+      if (const auto subscription = known.lock()) {
+        subscription->fresh = true;
+      }
+    }
+  } else if (hooks_->node && autograd::impl::try_get_grad_accumulator(tensor) == hooks_->node) {
     return;
   }
   // A frozen parameter gets its node now, so that unfreezing it needs no notice.
@@ -228,7 +237,7 @@ void Tap::arm() {
   NodePtr node = autograd::impl::grad_accumulator(tensor);
   tensor.set_requires_grad(trainable);
   node->add_post_hook(std::make_unique<AfterAccumulation>(weak_from_this()));
-  *hooks_ = {std::move(node), {}};
+  *hooks_ = {std::move(node), {}, at::DimVector(tensor.sizes())};
 }
 
 std::shared_ptr<Subscription> Tap::subscribe(std::weak_ptr<Listener> listener) {

@@ -25,11 +25,14 @@ class Listener {
   virtual bool syncing() const = 0;
   /// A gradient has been accumulated.
   virtual void on_gradient(Subscription& parameter) = 0;
-  /// A plain backward pass is going through the wrapper's output.
-  virtual void on_output() = 0;
+  /// A backward pass is going through the wrapper's output. Unless it is `plain`, it is one of
+  /// autograd.grad() or backward(inputs=...), and may want no parameter at all.
+  virtual void on_output(bool plain) = 0;
 
   /// Listeners that one pass has enlisted close in this order.
   virtual uint64_t order() const = 0;
+  /// Called on all of them before the first closes.
+  virtual void before_all_rounds() = 0;
   virtual void close_round() = 0;
   /// Called when all of them have closed.
   virtual void after_all_rounds() = 0;

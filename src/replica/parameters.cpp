@@ -37,13 +37,12 @@ void Parameters::arm() const {
 
 void Parameters::agree() {
   expected_.clear();
-  if (agreed_ == current_) {
-    return;
+  if (agreed_ != current_) {
+    for (const auto& parameter : agreed_) {
+      parameter->fresh = true;  // should it ever come back
+    }
+    agreed_ = current_;
   }
-  for (const auto& parameter : agreed_) {
-    parameter->fresh = true;  // should it ever come back
-  }
-  agreed_ = current_;
   for (const auto& parameter : agreed_) {
     parameter->fresh = false;
   }

@@ -66,6 +66,11 @@ void Replica::rescan() {
   if (std::optional<Contents> contents = model_->rescan()) {
     parameters_.assign(contents->parameters, weak_from_this());
     buffers_.assign(std::move(contents->buffers));
+    const std::scoped_lock lock(notes_mutex_);
+    addresses_.clear();
+    for (const Named& parameter : contents->parameters) {
+      addresses_.push_back(parameter.tensor.unsafeGetTensorImpl());
+    }
   } else {
     parameters_.arm();
   }
@@ -124,13 +129,50 @@ bool Replica::compare_structure(Meeting& meeting) {
   return unanimous(all, std::identity());
 }
 
-void Replica::align(bool volunteers, bool buffers) {
+void Replica::align(bool buffers) {
+  const std::scoped_lock lock(mutex_);
+  Meeting meeting = meet("wrapping", "the wrapping of");
+  take_values(meeting, 0, buffers);
+}
+
+void Replica::begin_join(bool divide_by_all) {
+  divide_by_all_ = divide_by_all;
+  const std::scoped_lock lock(roll().mutex);
+  order_ = roll().created++;
+}
+
+void Replica::end_join(bool last) {
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
-  Meeting meeting =
-      meet("wrapping", stats_.rounds == 0 ? "the wrapping of" : "the end of join() for");
+  Meeting meeting = meet("join", "the end of join() for");
+  const int root = std::ranges::max(meeting.gather(last ? meeting.rank() : 0));
+  take_values(meeting, root, options_.sync_buffers);
+
+  // A rank that has joined still holds the last round's gradients, which the others may have
+  // cleared. They must not count towards the next round.
+  std::vector<uint8_t> cleared;
+  for (const auto& parameter : parameters_.all()) {
+    const at::Tensor& gradient = parameter->tensor().grad();
+    cleared.push_back(
+        meeting.rank() == root &&
+                (!gradient.defined() ||
+                 !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>())
+            ? 1
+            : 0);
+  }
+  meeting.run([&](Collectives& ranks, Wait& call) {
+    ranks.broadcast(call, {cleared.data(), cleared.size()}, root);
+  });
+  for (size_t index = 0; index < cleared.size(); ++index) {
+    if (!last && cleared[index] != 0) {
+      parameters_[index].tensor().mutable_grad().reset();
+    }
+  }
+}
+
+void Replica::take_values(Meeting& meeting, int root, bool buffers) {
+  const at::NoGradGuard no_grad;
   const bool same_buffers = compare_structure(meeting);
-  const int root = std::ranges::max(meeting.gather(volunteers ? meeting.rank() : 0));
   std::vector<at::Tensor> tensors;
   for (const auto& parameter : parameters_.all()) {
     tensors.push_back(parameter->tensor());
@@ -143,7 +185,13 @@ void Replica::align(bool volunteers, bool buffers) {
   follow(meeting, tensors, root);
   parameters_.agree();
   fingerprint_.reset(stats_.rounds);
+  note_verified();
   last_met_ = shm::Clock::now();
+}
+
+void Replica::note_verified() {
+  const std::scoped_lock lock(notes_mutex_);
+  stats_.verified_round = fingerprint_.verified();
 }
 
 void Replica::compare_in_full(const std::string& title, bool buffers, bool routine) {
@@ -164,20 +212,21 @@ void Replica::verify(bool buffers) {
 
 bool Replica::after_step(const std::unordered_set<const void*>& stepped,
                          std::vector<double> rates) {
+  // Another model's step must not wait for this one's round, and nor must one inside its hook.
+  if (const std::scoped_lock notes(notes_mutex_);
+      in_hook_ ||
+      std::ranges::none_of(addresses_, [&](const void* each) { return stepped.contains(each); })) {
+    return false;
+  }
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
-  bool ours = false;
   bool unaveraged = false;
   bool local = !syncing_;
   for (const auto& parameter : parameters_.all()) {
     if (stepped.contains(parameter->tensor().unsafeGetTensorImpl())) {
-      ours = true;
       unaveraged |= parameter->tap->touched && parameter->tensor().grad().defined();
       local |= parameter->tap->held_back();
     }
-  }
-  if (!ours) {
-    return false;
   }
   if (local && unaveraged) {
     fingerprint_.exempt();
@@ -191,9 +240,8 @@ bool Replica::after_step(const std::unordered_set<const void*>& stepped,
 }
 
 Stats Replica::stats() {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(notes_mutex_);
   Stats stats = stats_;
-  stats.verified_round = fingerprint_.verified();
   for (const std::weak_ptr<Parameter>& unused : unused_) {
     if (const auto parameter = unused.lock()) {
       stats.unused.push_back(parameter->name);

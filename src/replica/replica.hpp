@@ -38,12 +38,17 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   /// The replicas that are alive and not retired, oldest first.
   static std::vector<std::shared_ptr<Replica>> all();
 
-  /// Communicates. Checks that the ranks have the same model, and gives them all the values of the
-  /// last rank that `volunteers`, which one at least has to.
-  void align(bool volunteers, bool buffers);
+  /// Communicates. Checks that the ranks have the same model, and gives them rank 0's values.
+  void align(bool buffers);
 
-  /// Takes note of changes to the module. Call before each forward pass.
+  /// Takes note of changes to the module.
   void refresh();
+  /// Around the wrapper's forward pass, inside which some frameworks run backward.
+  void begin_forward() {
+    refresh();
+    ++forwards_;
+  }
+  void end_forward() { --forwards_; }
   /// Listens to a parameter that is about to be added to the module.
   void expect(const at::Tensor& parameter);
   /// Lets a backward pass through this output open a round even if it reaches no parameter.
@@ -59,10 +64,13 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   void set_sync_buffers(bool sync) { options_.sync_buffers = sync; }
   void set_comm_hook(std::shared_ptr<c10d::CommHookInterface> hook) { hook_ = std::move(hook); }
 
-  /// Whether a round in which some ranks have joined divides by all ranks, or by the active ones.
-  void set_divide_by_all(bool all) { divide_by_all_ = all; }
+  /// Call for each model in the order in which joined ranks will shadow them. A round in which some
+  /// ranks have joined divides by all ranks, or else by the active ones.
+  void begin_join(bool divide_by_all);
   /// Communicates. Takes part in a round of the others, as a rank that has run out of data.
   void shadow_round();
+  /// Communicates. Gives all ranks the model of one that ran until the `last` round.
+  void end_join(bool last);
 
   /// An optimizer has stepped these tensors, which need not be this replica's. Communicates if it
   /// stepped on gradients that were never averaged. Returns whether any was this replica's.
@@ -79,15 +87,18 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   Replica(std::unique_ptr<Model> model, Options options, Identity identity);
 
   void on_gradient(Parameter& parameter) override;
-  void on_output() override;
+  void on_output(bool plain) override;
   uint64_t order() const override { return order_; }
-  void close_round() override;
+  void before_all_rounds() override { model_->before_round(); }
+  void close_round() override { round(false); }
   void after_all_rounds() override;
 
   void rescan();
   Meeting meet(watch::Word occasion, const std::string& title);
   /// Checks the models' structure. Returns whether the buffers' is the same too.
   bool compare_structure(Meeting& meeting);
+  void take_values(Meeting& meeting, int root, bool buffers);
+  void note_verified();
   void compare_in_full(const std::string& title, bool buffers, bool routine);
   void round(bool joined);
   std::vector<Claim> own_claims(bool joined);
@@ -105,22 +116,28 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
 
   std::atomic<bool> syncing_{true};
   std::atomic<bool> retired_{false};
+  std::atomic<int> forwards_{0};
+  std::atomic<bool> in_hook_{false};
   bool detached_ = false;
   bool divide_by_all_ = true;
   std::shared_ptr<c10d::CommHookInterface> hook_;
 
-  std::recursive_mutex mutex_;
+  std::recursive_mutex mutex_;  // held throughout a round
   int enlisted_pass_ = -1;
   int declined_pass_ = -1;
+  int wrapped_pass_ = -1;  // the last that went through the wrapper's output
   Parameters parameters_;
   uint64_t structure_ = 0;  // at the last round
   Buffers buffers_;
   std::optional<EarlyBuckets> early_;
   Fingerprint fingerprint_;
+  shm::Clock::time_point last_met_ = shm::Clock::now();
 
+  // What other threads may read without waiting for a round to end.
+  std::mutex notes_mutex_;
   Stats stats_;
   std::vector<std::weak_ptr<Parameter>> unused_;
-  shm::Clock::time_point last_met_ = shm::Clock::now();
+  std::vector<const void*> addresses_;  // of the parameters
 };
 
 }  // namespace lockstep::replica

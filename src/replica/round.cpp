@@ -1,6 +1,7 @@
 // A round: from the first gradient of a backward pass to the averaged gradients.
 
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include "replica/replica.hpp"
 #include "watch/trace.hpp"
@@ -45,37 +46,35 @@ struct Replica::Opening {
 void Replica::on_gradient(Parameter& parameter) {
   const std::scoped_lock lock(mutex_);
   const int pass = current_pass();
-  if (retired_ || (pass == declined_pass_ && pass != enlisted_pass_)) {
+  if (retired_) {
     return;
   }
   if (pass != enlisted_pass_) {
-    if (!model_->training()) {  // analysis of the bare module, which one rank may do alone
+    // In eval() mode, a pass through the bare module is analysis, which one rank may do alone.
+    if (pass != wrapped_pass_ && forwards_ == 0 &&
+        (pass == declined_pass_ || !model_->training())) {
       declined_pass_ = pass;
       return;
     }
-    on_output();
+    on_output(true);
   }
   if (early_ && !hook_ && !group_->closed()) {
     early_->on_gradient(parameter);
   }
 }
 
-void Replica::on_output() {
+void Replica::on_output(bool plain) {
   const std::scoped_lock lock(mutex_);
+  wrapped_pass_ = current_pass();
   if (retired_) {  // its successor takes the round
     for (const std::shared_ptr<Replica>& other : all()) {
       if (syncing_ && other->model_->identity() == model_->identity()) {
-        other->on_output();
+        other->on_output(plain);
       }
     }
-  } else if (syncing_ && std::exchange(enlisted_pass_, current_pass()) != current_pass()) {
+  } else if (plain && syncing_ && std::exchange(enlisted_pass_, wrapped_pass_) != wrapped_pass_) {
     enlist(shared_from_this());
   }
-}
-
-void Replica::close_round() {
-  model_->before_round();
-  round(false);
 }
 
 void Replica::shadow_round() {
@@ -173,6 +172,7 @@ void Replica::round(bool joined) {
     std::vector<Fingerprint::Print> prints(openings.size());
     std::ranges::transform(openings, prints.begin(), &Opening::print);
     fingerprint_.compare(meeting, parameters_, previous, prints, hook_ != nullptr);
+    note_verified();
   }
 }
 
@@ -188,14 +188,18 @@ void Replica::reduce(Meeting& meeting, const std::vector<Claim>& claims,
                           ? meeting.size()
                           : static_cast<int>(std::ranges::count(openings, false, &Opening::joined));
   if (hook_) {
+    in_hook_ = true;
+    const auto done = c10::make_scope_exit([&] { in_hook_ = false; });
     run_comm_hook(*hook_, meeting, parameters_, claims,
                   options_.bucket_bytes.empty() ? std::vector{kHookBucket} : options_.bucket_bytes);
     return;
   }
   if (early_) {
     const size_t sent = std::ranges::max(openings, {}, &Opening::buckets_sent).buckets_sent;
-    stats_.early_bytes +=
+    const size_t bytes =
         early_->collect(sent, parameters_, claims, indices, 1.0 * meeting.size() / divisor);
+    const std::scoped_lock lock(notes_mutex_);
+    stats_.early_bytes += bytes;
   }
   average(meeting, parameters_, claims, indices, divisor);
   if (early_) {
@@ -207,6 +211,7 @@ void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
                       const std::vector<Opening>& openings, Clock::time_point start,
                       double waiting_seconds) {
   Totals round{.rounds = 1};
+  std::unique_lock notes(notes_mutex_);
   unused_.clear();
   for (size_t index = 0; index < claims.size(); ++index) {
     const at::Tensor& gradient = parameters_[index].tensor().grad();
@@ -224,6 +229,7 @@ void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
   }
   round.reducing_seconds = Seconds(Clock::now() - start).count() - round.waiting_seconds;
   stats_.add(round);
+  notes.unlock();
   meeting.circle().job->watch().count_round(round.waiting_seconds);
   if (watch::trace::enabled) {
     watch::trace::record(meeting.signature().title, meeting.circle().title, start);

@@ -17,7 +17,7 @@ Sizes Sizes::for_ranks(int ranks) {
   Sizes sizes;
   const auto count = static_cast<size_t>(ranks);
   sizes.slot = std::max(sizes.slot, count * (size_t{8} << 10));
-  sizes.whole = ranks <= 2 ? sizes.slot : std::max(size_t{128} << 10, count << 10) / count;
+  sizes.whole = ranks <= 2 ? sizes.whole : std::max(size_t{128} << 10, count << 10) / count;
   return sizes;
 }
 
@@ -172,8 +172,13 @@ void Team::all_reduce_sliced(Call& call, const Bytes& input, const Bytes& output
   Slots previous{};
   for (size_t index = 0; index <= chunks; ++index) {
     const Slots slot = slots(sizes_.slot);
+    // With two ranks, the result overwrites the other's slice, so each cache line makes one round
+    // trip and not two. With more, the slot's owner could refill it while a third still reads.
+    const auto result_of = [&](int owner) {
+      return (size() == 2 ? previous[1 - owner] : slot[owner]) + place(owner);
+    };
     if (index > 0) {
-      std::byte* result = slot[rank()] + place(rank());
+      std::byte* result = result_of(rank());
       reduce_into(result, slice(input, index - 1, rank()), previous, place(rank()), reduction);
       slice(output, index - 1, rank()).copy_from(result);
     }
@@ -185,7 +190,7 @@ void Team::all_reduce_sliced(Call& call, const Bytes& input, const Bytes& output
     step(call);
     for (int peer = 0; index > 0 && peer < size(); ++peer) {
       if (peer != rank()) {
-        slice(output, index - 1, peer).copy_from(slot[peer] + place(peer));
+        slice(output, index - 1, peer).copy_from(result_of(peer));
       }
     }
     previous = slot;

@@ -19,7 +19,7 @@ namespace lockstep::shm {
 /// Where the algorithms change. Tests shrink these to reach the boundaries.
 struct Sizes {
   size_t small = size_t{4} << 10;   // a payload up to this needs no bulk slot
-  size_t whole = size_t{16} << 10;  // up to this, every rank reduces all the data itself
+  size_t whole = size_t{8} << 10;   // up to this, every rank reduces all the data itself
   size_t slot = size_t{256} << 10;  // the most that a rank contributes to one step
 
   static Sizes for_ranks(int ranks);

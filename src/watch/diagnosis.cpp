@@ -163,7 +163,8 @@ std::optional<Finding> find_deadlock(const Snapshot& snapshot, const std::vector
   if (witnesses.empty()) {
     return std::nullopt;
   }
-  return Finding{{Fault::deadlock, report_deadlock(snapshot, witnesses)}, witnesses, kDeadlock};
+  Failure failure{Fault::deadlock, report_deadlock(snapshot, witnesses)};
+  return Finding{std::move(failure), std::move(witnesses), kDeadlock};
 }
 
 std::optional<Finding> find_timeout(const Snapshot& snapshot, const std::vector<Witness>& waits) {

@@ -55,6 +55,12 @@ class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         super().setUp()
         self._start_processes(multiprocessing.get_context("fork").Process)
 
+    def run_test(self, name, pipe):
+        assert torch.distributed.get_backend() == backend
+        if "accumulate_gradients" in name:  # these build a model only for backends that they know
+            suite.BACKEND = "gloo"
+        super().run_test(name, pipe)
+
 
 outcomes = {}
 for test in unittest.defaultTestLoader.loadTestsFromTestCase(Suite):

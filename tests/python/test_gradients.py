@@ -5,6 +5,8 @@ import copy
 import gc
 import io
 import os
+import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -139,6 +141,9 @@ def gradients_preset_in_odd_layouts(model, rank):
 
 def evaluation_through_the_wrapper(model, rank):
     one_pass(model.eval(), rank)
+    model(data(rank, 4, 5, salt=1)).sum().backward(inputs=list(model.parameters()))
+    with bare(model).register_forward_hook(lambda _, __, output: output.square().sum().backward()):
+        model(data(rank, 4, 5, salt=2))
     model.train()
 
 
@@ -269,6 +274,11 @@ def insert(module):
     module.insert(1, nn.Linear(7, 7))
 
 
+def resize(module):
+    module[2].weight.data = torch.ones(3, 7)
+    module[2].bias.data = torch.ones(3)
+
+
 def lay_out_differently_on_one_rank(module):
     if dist.get_rank() == 1:
         module[0].weight.data = module[0].weight.data.t().contiguous().t()
@@ -276,7 +286,8 @@ def lay_out_differently_on_one_rank(module):
 
 @in_pairs
 @pytest.mark.parametrize(
-    "change", [cast, cast_by_swapping, assign, parametrize, insert, lay_out_differently_on_one_rank]
+    "change",
+    [cast, cast_by_swapping, resize, assign, parametrize, insert, lay_out_differently_on_one_rank],
 )
 def test_changes_after_wrapping(rank, change):
     model = wrap(mlp())
@@ -315,6 +326,24 @@ def test_wrappers_reached_in_different_orders_by_one_backward(rank):
         sum(part(data(rank, 4, 5)).sum() for part in parts[:: 1 if rank else -1]).backward()
 
     check(pair, step)
+
+
+@on("aa")
+def test_two_models_train_on_two_threads(rank):
+    def train(model, pause):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            one_pass(model, rank)
+            time.sleep(pause)  # so that the other thread is in its next round
+            optimizer.step()
+            [each.stats() for each in models]
+
+    models = [wrap(mlp(), process_group=dist.new_group()) for _ in range(2)]
+    thread = threading.Thread(target=train, args=(models[0], 0.05 * rank))
+    thread.start()
+    train(models[1], 0.05 * (1 - rank))
+    thread.join()
+    assert [model.stats().rounds for model in models] == [5, 5]
 
 
 @in_pairs

@@ -305,6 +305,31 @@ def test_join_can_throw_on_every_rank_instead(rank):
     ):
         train(model, rank, steps=2 + rank)
     assert model.stats().rounds == 2
+    if rank == 0:  # afterwards, forward is local again
+        model.eval()(data(0, 4, 5))
+    dist.barrier()
+
+
+@in_pairs
+@pytest.mark.parametrize("to_none", [True, False])
+def test_gradients_cleared_after_the_step_are_cleared_on_joined_ranks_too(rank, to_none):
+    model = wrap(mlp())
+    with model.join():
+        for _ in range(1 + rank):
+            one_pass(model, rank)
+            model.zero_grad(to_none)
+    assert all(
+        parameter.grad is None or not parameter.grad.any() for parameter in model.parameters()
+    )
+
+
+@in_pairs
+def test_join_of_two_models_in_the_other_order(rank):
+    encoder, head = wrap(mlp()), wrap(nn.Linear(2, 2))
+    with Join([head, encoder]):
+        for _ in range(1 + 2 * rank):
+            head(encoder(data(rank, 4, 5))).sum().backward()
+    assert (encoder.stats().rounds, head.stats().rounds) == (3, 3)
 
 
 @on("aaa", "aab")
