@@ -8,9 +8,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -W ignore -c [[
 import torch
-from torch.utils import cpp_extension as paths
-abi = int(torch.compiled_with_cxx11_abi())
-print(torch.__version__, abi, paths.library_paths()[0], *paths.include_paths(), sep=";", end="")
+print(torch.__version__, int(torch.compiled_with_cxx11_abi()), *torch.__path__, sep=";", end="")
 ]]
   OUTPUT_VARIABLE answers
   ERROR_VARIABLE complaint
@@ -20,17 +18,19 @@ if(failed)
                       "cannot import one. Install PyTorch, then run "
                       "`pip install --no-build-isolation .`\n${complaint}")
 endif()
-list(POP_FRONT answers TORCH_VERSION torch_abi torch_library_dir)
+list(POP_FRONT answers TORCH_VERSION torch_abi torch_package)
 if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Lockstep needs PyTorch 2.11 or later, and found ${TORCH_VERSION}.")
 endif()
 
+# A wheel holds the libraries and headers itself. Under conda it links to the environment's.
+set(torch_library_dir ${torch_package}/lib)
+file(REAL_PATH ${torch_library_dir}/libc10.so c10)
+cmake_path(SET torch_include_dir NORMALIZE ${c10}/../../include)
+
 add_library(lockstep_torch INTERFACE)
-foreach(directory IN LISTS answers)
-  if(IS_DIRECTORY ${directory})
-    target_include_directories(lockstep_torch SYSTEM INTERFACE ${directory})
-  endif()
-endforeach()
+target_include_directories(lockstep_torch SYSTEM INTERFACE
+                           ${torch_include_dir} ${torch_include_dir}/torch/csrc/api/include)
 target_compile_definitions(lockstep_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${torch_abi})
 target_link_libraries(lockstep_torch INTERFACE ${torch_library_dir}/libtorch_cpu.so
                                                ${torch_library_dir}/libc10.so)

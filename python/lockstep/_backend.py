@@ -26,7 +26,7 @@ def register() -> None:
 
 
 def group_behind(group: dist.ProcessGroup) -> Any:
-    """The engine's group for the ranks of `group`. The first use of a foreign one waits for them."""
+    """The engine's group for the ranks of `group`. On another backend, it waits for them."""
     if group in _companions:
         return _companions[group]
     store = _torch.store_of(group)
@@ -62,5 +62,6 @@ def _create_backend(options: Any, _backend_options: object) -> Any:
 
 
 def _leave_jobs() -> None:
+    core.begin_exit()
     # After an uncaught exception, the other ranks should hear at once that this one has gone.
     core.Job.leave_all(getattr(sys, "last_value", None) is None)

@@ -56,8 +56,8 @@ def discover(environment: Mapping[str, str]) -> Place:
     if launcher is _SLURM and _in_batch_script(env):
         if env.get(size_name, "1") != "1":
             raise ValueError(
-                f"{size_name} is {env[size_name]}, but this process was started by the batch script "
-                "itself. Put `srun` before the command."
+                f"{size_name} is {env[size_name]}, but this process was started by the batch "
+                "script itself. Put `srun` before the command."
             )
         return Place()
     rank = _number(env, launcher.rank, launcher.rank)
@@ -133,7 +133,7 @@ def _address(env: Mapping[str, str], launcher: _Launcher, *, one_host: bool) -> 
         if name in env:
             return first_host(env[name])
     raise ValueError(
-        f"{launcher.name} does not say where rank 0 runs. Set MASTER_ADDR to that host for all ranks."
+        f"{launcher.name} does not say where rank 0 runs. Set MASTER_ADDR to it on all ranks."
     )
 
 

@@ -26,7 +26,7 @@ class TidyJoin(Join):
 
 
 class Shadow(JoinHook):
-    """Takes part in the other ranks' rounds, and ends with the model of the rank that ran longest."""
+    """Takes part in the other ranks' rounds, and ends with the model of the last to finish."""
 
     def __init__(self, wrapper: "DistributedDataParallel") -> None:
         self._wrapper = wrapper

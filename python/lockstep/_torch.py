@@ -40,7 +40,7 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 def allow_monitored_barrier(backend: str) -> None:
     """Before 2.14, monitored_barrier refuses any backend that is not called "gloo"."""
-    if torch.torch_version.TorchVersion(torch.__version__) >= (2, 14):
+    if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14):
         return
     stock = c10d.monitored_barrier
 
@@ -54,7 +54,7 @@ def allow_monitored_barrier(backend: str) -> None:
         if isinstance(timeout, int | float):
             timeout = timedelta(seconds=timeout)
         limit = dist.default_pg_timeout if timeout is None else timeout
-        (group or default_group()).monitored_barrier(limit, wait_all_ranks)
+        cast("Any", group or default_group()).monitored_barrier(limit, wait_all_ranks)
 
     for module in (dist, c10d):
         vars(module)["monitored_barrier"] = monitored_barrier
@@ -73,7 +73,7 @@ def take_in_backward_optimizers(module: nn.Module) -> dict[nn.Parameter, list[An
         if (found := getattr(parameter, "_in_backward_optimizers", None))
     }
     if optimizers:
-        from torch.distributed.optim import apply_optimizer_in_backward  # slow to import
+        from torch.distributed.optim import apply_optimizer_in_backward  # noqa: PLC0415 (slow)
 
         for parameter in optimizers:
             for handle in apply_optimizer_in_backward.param_to_optim_hook_handle_map.get(

@@ -34,7 +34,7 @@ class DistributedDataParallel(StockInterface):
     `find_unused_parameters` and `static_graph`, are accepted and have no effect.
     """
 
-    def __init__(  # noqa: PLR0913, PLR0917
+    def __init__(
         self,
         module: nn.Module,
         device_ids: Sequence[int | torch.device] | None = None,
@@ -62,8 +62,8 @@ class DistributedDataParallel(StockInterface):
         _check_module(module, device_ids, output_device)
         if mixed_precision is not None:
             raise NotImplementedError(
-                "Lockstep does not take mixed_precision, which swaps the parameters' memory in every "
-                "forward pass. Use torch.autocast, and fp16_compress_hook to send fewer bytes."
+                "Lockstep does not take mixed_precision, which swaps the parameters' memory in "
+                "every forward pass. Use torch.autocast, and fp16_compress_hook for fewer bytes."
             )
         caps = list(bucket_cap_mb_list or ([] if bucket_cap_mb is None else [bucket_cap_mb]))
         if any(cap < 0 for cap in caps):
@@ -131,7 +131,7 @@ class DistributedDataParallel(StockInterface):
         return Stats(**self._replica.stats())
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Has `hook(state, bucket)` average the gradients, a bucket at a time, when backward ends."""
+        """Has `hook(state, bucket)` average the gradients, bucket by bucket, as backward ends."""
         if not callable(hook):
             raise TypeError("Communication hook must be callable.")
         if self._comm_hooks:
@@ -176,8 +176,8 @@ class DistributedDataParallel(StockInterface):
                 groups = [g for g in groups if dist.get_process_group_ranks(g) == self._group_ranks]
             if not groups:
                 raise MismatchError(
-                    f"This model was saved from a group of the ranks {self._group_ranks}, and there "
-                    "is none now. Create it, or wrap the model's .module again."
+                    f"This model was saved from a group of the ranks {self._group_ranks}, and "
+                    "there is none now. Create it, or wrap the model's .module again."
                 )
             self._process_group = groups[0]
         return self._process_group
@@ -190,7 +190,7 @@ class DistributedDataParallel(StockInterface):
         if "_replica" in vars(self):
             self._replica.forget_group()
 
-    def _update_process_group(self, new_process_group: dist.ProcessGroup) -> None:
+    def _update_process_group(self, new_process_group: Any) -> None:
         if new_process_group != dist.GroupMember.NON_GROUP_MEMBER:
             self.process_group = new_process_group
 

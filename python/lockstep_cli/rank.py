@@ -37,7 +37,7 @@ def reseed() -> None:
 def run_script(
     script: str, args: list[str], report: IO[str] | None = None, events: IO[str] | None = None
 ) -> NoReturn:
-    """Runs the script as `python script args` would. A traceback goes to `report` if there is one."""
+    """Runs the script as `python script args` would. A traceback goes to `report`, if given."""
     sys.argv = [script, *args]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     pid, start = os.getpid(), time.monotonic()

@@ -1,4 +1,4 @@
-"""lockstep run --trace: one timeline of all ranks, in the Trace Event format that Perfetto opens."""
+"""lockstep run --trace: one timeline of all ranks, in Perfetto's Trace Event format."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import IO, Any
 def open_output(path: str) -> IO[str]:
     """Opened before the job starts, so that a bad path does not cost the run."""
     try:
-        return open(path, "a", encoding="utf-8")  # noqa: SIM115
+        return open(path, "a", encoding="utf-8")
     except OSError as error:
         sys.exit(f"lockstep run: cannot write the trace to {path!r}: {error.strerror}")
 

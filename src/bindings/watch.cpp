@@ -8,6 +8,7 @@
 
 #include "bindings/bindings.hpp"
 #include "watch/board.hpp"
+#include "watch/census.hpp"
 #include "watch/language.hpp"
 #include "watch/report.hpp"
 #include "watch/trace.hpp"
@@ -24,6 +25,8 @@ struct PythonError : torch::PyTorchError {
 
   PyObject* type;
 };
+
+std::atomic<bool> exiting{false};
 
 class Python final : public watch::Language {
  public:
@@ -63,6 +66,10 @@ class Python final : public watch::Language {
   }
 
   [[noreturn]] void raise(const watch::Failure& failure) const override {
+    // A daemon thread that returned to Python now would abort the process.
+    while (exiting && gettid() != getpid() && !watch::census::in_helper()) {
+      pause();
+    }
     throw PythonError(errors_.at(failure.fault).ptr(), failure.report);
   }
 
@@ -103,6 +110,7 @@ void bind_watch(py::module_& module) {
   module.def("set_language", [](py::function call_site, const py::dict& errors) {
     watch::set_language(*new Python(std::move(call_site), errors));
   });
+  module.def("begin_exit", [] { exiting = true; });
   module.def("read_board", &read_board);
   module.def("start_trace", [] { watch::trace::enabled = true; });
   module.def("take_trace", &take_trace);

@@ -116,6 +116,10 @@ template <typename Await, typename Tick>
 bool within(Timeout limit, Await await, Tick tick) {
   const shm::Clock::time_point start =
       limit == watch::kForever ? shm::Clock::time_point() : shm::Clock::now();
+  // A wait that will soon end by itself is no part of a deadlock.
+  const auto not_blocked = limit <= std::chrono::minutes(1) && limit > Timeout::zero()
+                               ? watch::census::busy_helper()
+                               : nullptr;
   try {
     await([&] {
       if (limit != watch::kForever && shm::Clock::now() - start >= limit) {

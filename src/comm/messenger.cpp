@@ -14,6 +14,9 @@ using State = shm::Transfer::State;
 // the transfer, so the sweeper looks by itself, this often.
 constexpr auto kSweep = 1ms;
 constexpr auto kLinger = 500ms;
+/// On the engine, a transfer that nobody waits for needs a thread. Beyond this many, they take
+/// turns.
+constexpr size_t kMaxFollowers = 64;
 
 class Count {
  public:
@@ -61,6 +64,7 @@ void Messenger::settle(Post& post, const std::exception_ptr& error) {
     const std::scoped_lock lock(mutex_);
     entry = std::move(*post.entry);
     open_.erase(post.entry);
+    post.listed = false;
   });
 }
 
@@ -137,6 +141,30 @@ std::vector<std::shared_ptr<Post>> Messenger::open_posts() {
   return {open_.begin(), open_.end()};
 }
 
+void Messenger::follow_in_background(const std::shared_ptr<Post>& post) {
+  ++followers_;
+  ++post->followers;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (post->listed) {  // to the back, so that the others get their turn first
+      open_.splice(open_.end(), open_, post->entry);
+    }
+  }
+  circle_.job->helpers().run_quietly([self = shared_from_this(), post] {
+    try {
+      self->follow(post, [&] {
+        if (self->followers_ >= kMaxFollowers) {
+          throw LimitPassed();
+        }
+      });
+    } catch (
+        const LimitPassed&) {  // NOLINT(bugprone-empty-catch): the sweeper will come back to it
+    }
+    --post->followers;
+    --self->followers_;
+  });
+}
+
 void Messenger::sweep() {
   for (;; std::this_thread::sleep_for(kSweep)) {
     const shm::Clock::time_point now = shm::Clock::now();
@@ -149,12 +177,9 @@ void Messenger::sweep() {
         moving = within(Timeout::zero(), [&](const auto& tick) { follow(post, tick); }, [] {});
       } else if (post->ended()) {
         follow(post, [] {});
-      } else if (!route_->moves_all() && now - post->started > kSweep) {
-        ++post->followers;
-        circle_.job->helpers().run_quietly([self = shared_from_this(), post] {
-          self->follow(post, [] {});
-          --post->followers;
-        });
+      } else if (!route_->moves_all() && now - post->started > kSweep &&
+                 followers_ < kMaxFollowers) {
+        follow_in_background(post);
       }
     }
     const std::scoped_lock lock(mutex_);

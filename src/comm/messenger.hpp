@@ -21,6 +21,7 @@ struct Post : Parcel {
   watch::CallId id;
   watch::Stream::Posting posting;
   std::list<std::shared_ptr<Post>>::iterator entry;
+  bool listed = true;  // `entry` is valid
   shm::Clock::time_point started;
   std::atomic<int> followers{0};
   std::atomic<bool> attended{false};
@@ -33,7 +34,9 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
 
   void start(const std::shared_ptr<Post>& post);
   /// Returns false if `limit` passes first, which does the transfer no harm.
-  bool wait(Post& post, Timeout limit = watch::kForever) { return wait(post, limit, post.timeout); }
+  bool wait(Post& post, Timeout limit = watch::kForever) {
+    return wait(post, limit, limit == watch::kForever ? post.timeout : watch::kForever);
+  }
   /// Has a helper wait, for a user who polls or has a future and must hear of a lost peer too.
   void attend(const std::shared_ptr<Post>& post);
 
@@ -48,12 +51,14 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void settle(Post& post, const std::exception_ptr& error);
   /// Looks after the posts that nobody waits for, until there have been none for a while.
   void sweep();
+  void follow_in_background(const std::shared_ptr<Post>& post);
   std::vector<std::shared_ptr<Post>> open_posts();
 
   Circle circle_;
   watch::Stream stream_;
   std::unique_ptr<Route> route_;
   std::atomic<int> waiters_{0};
+  std::atomic<size_t> followers_{0};
 
   std::mutex mutex_;
   std::list<std::shared_ptr<Post>> open_;

@@ -1,6 +1,5 @@
 #include "comm/route.hpp"
 
-#include <array>
 #include <cstring>
 
 #include "watch/hash.hpp"
@@ -33,8 +32,8 @@ class SharedMemoryRoute final : public Route {
   shm::Mailbox mailbox_;
 };
 
-// A message is a frame with the label and, if it fits, the data. Larger data goes beside the frame
-// under a tag that includes the label, so that it can pair only with a receive that agrees.
+// A message is a frame with the label and, if they fit, the data. Larger data follow under a tag of
+// their own, which the receiver learns from the frame, and asks for only if the labels agree.
 class EngineRoute final : public Route {
  public:
   explicit EngineRoute(const Circle& circle) : circle_(circle) {}
@@ -42,20 +41,23 @@ class EngineRoute final : public Route {
   void start(const std::shared_ptr<Parcel>& parcel) override {
     const auto notes = std::make_shared<Notes>();
     parcel->notes = notes;
-    const bool any = parcel->peer == Parcel::kAnySource;
-    const int rank = any ? Engine::kAnySource : circle_.ranks[parcel->peer];
+    const int rank =
+        parcel->peer == Parcel::kAnySource ? Engine::kAnySource : circle_.ranks[parcel->peer];
     const int tag = Engine::tag_for(watch::Hash(circle_.key, parcel->tag).value());
-    const size_t length = sizeof(Label) + (parcel->sending ? riding(*parcel).size() : kRider);
-    notes->frame.resize(length);
-    if (parcel->sending) {
-      std::memcpy(notes->frame.data(), &parcel->label, sizeof(Label));
-      riding(*parcel).copy_to(notes->frame.data() + sizeof(Label));
-      notes->frame_request = circle_.job->send(rank, tag, notes->frame);
-    } else {
-      notes->frame_request = circle_.job->engine().receive(rank, tag, notes->frame);
+    const size_t length = sizeof(Header) + (parcel->sending ? riding(*parcel).size() : kRider);
+    notes->frame = std::make_unique_for_overwrite<std::byte[]>(length);
+    if (!parcel->sending) {
+      notes->frame_request = circle_.job->engine().receive(rank, tag, {notes->frame.get(), length});
+      return;
     }
-    if (!any) {
-      start_data(*parcel, *notes, rank);
+    const Header header{parcel->label,
+                        Engine::tag_for(watch::Hash(circle_.key, "data", sent_++).value())};
+    std::memcpy(notes->frame.get(), &header, sizeof header);
+    riding(*parcel).copy_to(notes->frame.get() + sizeof header);
+    notes->frame_request = circle_.job->send(rank, tag, {notes->frame.get(), length});
+    if (!fits(*parcel)) {
+      notes->data_request =
+          circle_.job->send(rank, static_cast<int>(header.data_tag), whole(*parcel));
     }
   }
 
@@ -76,19 +78,25 @@ class EngineRoute final : public Route {
     if (parcel.ended() || !finish(notes.frame_request.get())) {
       return;
     }
-    if (!parcel.sending) {
-      const int rank = notes.frame_request->source();
+    const int rank = parcel.sending ? circle_.ranks[parcel.peer] : notes.frame_request->source();
+    if (!parcel.sending && !notes.data_request) {
+      Header header{};
+      std::memcpy(&header, notes.frame.get(), sizeof header);
       parcel.source =
           static_cast<int>(std::ranges::find(circle_.ranks, rank) - circle_.ranks.begin());
-      std::memcpy(&parcel.offered, notes.frame.data(), sizeof(Label));
+      parcel.offered = header.label;
       if (parcel.offered != parcel.label) {
         parcel.state = State::mismatched;
         return;
       }
-      riding(parcel).copy_from(notes.frame.data() + sizeof(Label));
-      start_data(parcel, notes, rank);
+      riding(parcel).copy_from(notes.frame.get() + sizeof header);
+      if (!fits(parcel)) {
+        notes.data_request =
+            circle_.job->engine().receive(rank, static_cast<int>(header.data_tag), whole(parcel));
+      }
     }
     if (finish(notes.data_request.get())) {
+      circle_.job->watch().count_message(rank, parcel.sending);
       parcel.state = State::done;
     }
   }
@@ -96,31 +104,29 @@ class EngineRoute final : public Route {
   bool moves_all() const override { return false; }
 
  private:
-  static constexpr size_t kRider = 4096;
+  static constexpr size_t kRider = size_t{64} << 10;
 
+  struct Header {
+    Label label;
+    int64_t data_tag;
+  };
   struct Notes {
     std::timed_mutex mutex;
-    std::vector<std::byte> frame;
+    std::unique_ptr<std::byte[]> frame;
     std::unique_ptr<Request> frame_request;
     std::unique_ptr<Request> data_request;
   };
 
+  static bool fits(const Parcel& parcel) { return parcel.data.size() <= kRider; }
   static shm::Bytes riding(const Parcel& parcel) {
-    return parcel.data.size() <= kRider ? parcel.data : shm::Bytes();
+    return fits(parcel) ? parcel.data : shm::Bytes();
   }
-
-  void start_data(const Parcel& parcel, Notes& notes, int rank) const {
-    if (parcel.data.size() <= kRider || notes.data_request) {
-      return;
-    }
-    const int tag = Engine::tag_for(
-        watch::Hash(circle_.key, parcel.tag, parcel.label.dtype, parcel.label.count).value());
-    const std::span data(parcel.data.contiguous(), parcel.data.size());
-    notes.data_request = parcel.sending ? circle_.job->send(rank, tag, data)
-                                        : circle_.job->engine().receive(rank, tag, data);
+  static std::span<std::byte> whole(const Parcel& parcel) {
+    return {parcel.data.contiguous(), parcel.data.size()};
   }
 
   const Circle& circle_;
+  std::atomic<uint64_t> sent_{0};
 };
 
 }  // namespace

@@ -63,6 +63,9 @@ void Mailbox::post(std::shared_ptr<Transfer> transfer) {
     memory_ = region_.data();
     peers_.resize(size_);
   }
+  if (abandoned_) {
+    return;
+  }
   if (transfer->sending) {
     const int peer = transfer->peer;
     transfer->id = next_id_++;
@@ -83,7 +86,7 @@ void Mailbox::post(std::shared_ptr<Transfer> transfer) {
 
 void Mailbox::progress() {
   const std::scoped_lock lock(mutex_);
-  for (int peer = 0; std::cmp_less(peer, peers_.size()); ++peer) {
+  for (int peer = 0; !abandoned_ && std::cmp_less(peer, peers_.size()); ++peer) {
     read_from(peer);
     write_to(peer);
   }
@@ -91,7 +94,8 @@ void Mailbox::progress() {
 
 void Mailbox::abandon() {
   const std::scoped_lock lock(mutex_);
-  peers_.clear();
+  peers_.assign(peers_.size(), {});
+  abandoned_ = true;
   receives_.clear();
 }
 

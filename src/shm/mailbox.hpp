@@ -52,7 +52,7 @@ class Mailbox {
   void post(std::shared_ptr<Transfer> transfer);
   /// Moves what can be moved without waiting.
   void progress();
-  /// Forgets all transfers, whose memory is not touched again.
+  /// Forgets all transfers, present and future, whose memory is not touched again.
   void abandon();
   /// Rings whenever `progress` has something to do or has finished something. Valid after `post`.
   Doorbell& doorbell() const { return doorbell(me_); }
@@ -101,6 +101,7 @@ class Mailbox {
   std::list<std::shared_ptr<Transfer>> receives_;  // not matched yet
   std::list<Offer> offers_;                        // not matched yet
   uint64_t next_id_ = 0;
+  bool abandoned_ = false;
 };
 
 }  // namespace lockstep::shm

@@ -51,6 +51,12 @@ std::vector<int> partners(const Witness& witness) {
   return ranks;
 }
 
+bool is_under_way(const Snapshot& snapshot, int sender, const Witness& witness) {
+  const Status& status = snapshot.statuses[sender];
+  return witness.wait->id.role == Role::receive && status.presence <= Presence::left &&
+         status.tally(witness.rank).sent > snapshot.statuses[witness.rank].tally(sender).received;
+}
+
 bool has_counterpart(const Status& partner, const Witness& witness) {
   const CallId& call = witness.wait->id;
   return std::ranges::any_of(partner.posted, [&](const CallId& other) {
@@ -94,7 +100,8 @@ std::vector<int> lost_to(const Snapshot& snapshot, const Witness& witness) {
   const Pending& wait = *witness.wait;
   const auto gone = [&](int rank) {
     const Status& status = snapshot.statuses[rank];
-    return status.gone() || status.stream(wait.id.stream).closed;
+    return (status.gone() || status.stream(wait.id.stream).closed) &&
+           !is_under_way(snapshot, rank, witness);
   };
   std::vector<int> lost;
   if (is_collective(wait)) {
@@ -187,8 +194,9 @@ std::vector<int> awaited(const Snapshot& snapshot, const Witness& witness) {
   std::vector<int> ranks = is_collective(wait) ? wait.ranks : partners(witness);
   const auto has_called = [&](int rank) {
     const Status& status = snapshot.statuses[rank];
-    return is_collective(wait) ? status.stream(wait.id.stream).issued >= wait.id.number
-                               : has_counterpart(status, witness);
+    return is_collective(wait)
+               ? status.stream(wait.id.stream).issued >= wait.id.number
+               : has_counterpart(status, witness) || is_under_way(snapshot, rank, witness);
   };
   if (std::erase_if(ranks, has_called) != 0 && !is_collective(wait)) {
     ranks.clear();  // one partner is enough

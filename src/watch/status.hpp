@@ -82,6 +82,14 @@ struct StreamState {
   bool closed = false;
 };
 
+/// Finished sends to one rank on the engine, and receives from it. A send there ends when the
+/// kernel has the bytes, so a difference between two ranks' tallies is a message still under way.
+struct Tally {
+  int peer = 0;
+  uint64_t sent = 0;
+  uint64_t received = 0;
+};
+
 /// How training is going, for `lockstep status`.
 struct Progress {
   uint64_t rounds = 0;
@@ -97,13 +105,19 @@ struct Status {
   std::vector<Pending> waits;
   std::vector<StreamState> streams;
   std::vector<CallId> posted;  // unfinished sends and receives, waited for or not
+  std::vector<Tally> tallies;
   Progress progress;
 
   static auto fields(auto& s) {
-    return std::tie(s.presence, s.blocked, s.waits, s.streams, s.posted, s.progress);
+    return std::tie(s.presence, s.blocked, s.waits, s.streams, s.posted, s.tallies, s.progress);
   }
 
   bool gone() const { return presence >= Presence::left; }
+
+  Tally tally(int peer) const {
+    const auto found = std::ranges::find(tallies, peer, &Tally::peer);
+    return found == tallies.end() ? Tally{} : *found;
+  }
 
   /// Has id 0 if this rank has not opened the stream.
   StreamState stream(uint64_t id) const {

@@ -57,6 +57,9 @@ Status Watch::status() {
   for (const Stream* stream : streams_) {
     stream->describe(status);
   }
+  for (const auto& [peer, tally] : tallies_) {
+    status.tallies.push_back(tally);
+  }
   if (!leaving_) {
     status.waits.assign(waits_.begin(), waits_.end());
     status.blocked = std::ssize(waits_) >= census::count();
@@ -150,6 +153,12 @@ void Watch::deliver(int from, Message message) {
   } else {
     inspector_.hear(from, std::move(message));
   }
+}
+
+void Watch::count_message(int peer, bool sent) {
+  const std::scoped_lock lock(mutex_);
+  Tally& tally = tallies_.try_emplace(peer, Tally{peer}).first->second;
+  ++(sent ? tally.sent : tally.received);
 }
 
 void Watch::count_round(double waiting_seconds) {

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <deque>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -46,6 +47,8 @@ class Watch {
 
   void deliver(int from, Message message);
 
+  /// Notes a finished send or receive on the engine.
+  void count_message(int peer, bool sent);
   /// Notes a finished round, and now and then where in the user's code it was.
   void count_round(double waiting_seconds);
 
@@ -73,6 +76,7 @@ class Watch {
   std::deque<StreamState> closed_;
   std::list<Pending> waits_;
   uint64_t next_serial_ = 1;
+  std::map<int, Tally> tallies_;
   Progress progress_;
   Clock::time_point site_taken_;
   std::thread thread_;

@@ -86,6 +86,17 @@ TEST_F(Diagnosis, OnlyAPostedSendWithTheSameTagEndsAReceive) {
   EXPECT_EQ(fault(), std::nullopt);
 }
 
+TEST_F(Diagnosis, AMessageOnASlowLinkIsNeitherADeadlockNorALoss) {
+  waits(0, {.role = Role::receive, .stream = 1, .peer = 2}, {0, 2});
+  in_collective(2, 2, {0, 2});
+  snapshot.statuses[2].tallies = {{.peer = 0, .sent = 1}};
+  EXPECT_EQ(fault(), std::nullopt);
+  snapshot.statuses[2].presence = Presence::left;
+  EXPECT_EQ(fault(), std::nullopt);
+  snapshot.statuses[0].tallies = {{.peer = 2, .received = 1}};
+  EXPECT_EQ(fault(), Fault::peer_lost);
+}
+
 TEST_F(Diagnosis, ARankMayGoOnceItHasDoneItsPart) {
   in_collective(0, 1, {0, 1, 3}).missing = {1};
   in_collective(1, 1, {0, 1, 3}).missing = {0};

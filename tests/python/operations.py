@@ -209,7 +209,7 @@ def random_groups(seed, count):
 
 
 def run_operations(seeds, groups, counts=LARGE, between=None):
-    """Each rank decides for itself whether a call blocks, and when to wait for one that does not."""
+    """Each rank decides for itself whether a call blocks, and when to wait if it does not."""
     own = random.Random(dist.get_rank())
     unchecked = []
     for seed in seeds:

@@ -186,6 +186,27 @@ def test_receive_from_any_source(rank, count):
 
 
 @in_pairs
+def test_many_receives_of_both_kinds_are_matched_in_order(rank):
+    tensors = [torch.full((20_000,), float(-1 if rank else i)) for i in range(300)]
+    if rank == 0:
+        works = [dist.isend(tensor, 1) for tensor in tensors]
+    dist.barrier()
+    if rank == 1:
+        works = [dist.irecv(tensor, 0 if i % 3 else None) for i, tensor in enumerate(tensors)]
+    assert len(os.listdir("/proc/self/task")) < 100
+    for work in reversed(works):
+        work.wait()
+    assert [tensor.unique().item() for tensor in tensors] == list(range(300))
+
+
+@on("aa", "ab", "abc")
+def test_all_to_all_in_place(rank):
+    tensor = (torch.arange(size()) + 10 * rank).repeat_interleave(500_000)
+    dist.all_to_all_single(tensor, tensor)
+    assert torch.equal(tensor, (10 * torch.arange(size()) + rank).repeat_interleave(500_000))
+
+
+@in_pairs
 @pytest.mark.parametrize("source", [0, None])
 def test_calls_progress_while_their_rank_does_something_else(rank, source):
     tensor, other = torch.full((2_000_000,), float(rank)), torch.ones(2_000_000)
@@ -223,7 +244,7 @@ def test_a_wait_with_its_own_timeout_leaves_the_call_alone(rank):
     if rank == 0:
         work = dist.all_reduce(tensor := torch.ones(1), async_op=True)
         with pytest.raises(dist.DistBackendError, match="timeout"):
-            work.wait(timedelta(milliseconds=30))
+            work.wait(timedelta(seconds=1.6))  # longer than it takes to call a deadlock
     dist.barrier(side)
     if rank == 1:
         work = dist.all_reduce(tensor := torch.ones(1), async_op=True)

@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 from commands import finish, start
 
-GLOOS_WORDING = {
-    name: "expects the wording of Gloo's timeout; ours names the same ranks"
-    for name in (
+GLOOS_WORDING = dict.fromkeys(
+    (
         "test_monitored_barrier_gloo",
         "test_monitored_barrier_gloo_rank_0_timeout",
         "test_monitored_barrier_gloo_subgroup",
-    )
-}
+    ),
+    "expects the wording of Gloo's timeout; ours names the same ranks",
+)
 EXPECTED_FAILURES = {
     "stock": {
         **GLOOS_WORDING,
-        "test_ddp_logging_data_cpu": 'stock logs "custom" as the name of any backend but PyTorch\'s',
+        "test_ddp_logging_data_cpu": 'stock logs the name of any third-party backend as "custom"',
     },
     "lockstep": {
         **GLOOS_WORDING,

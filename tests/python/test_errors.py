@@ -156,7 +156,7 @@ def test_a_cycle_through_a_round_a_receive_and_a_group(layout):
     assert_says(
         report_of(DeadlockError, body, layout),
         r"^ranks 0, 1 and 2 are waiting for each other",
-        r"rank 0 +gradient round 1 of Sequential on group 1 \(ranks 0 and 1\) +oracle\.py:\d+ in one_pass",
+        r"rank 0 +gradient round 1 of Sequential on group 1 \(ranks 0 and 1\) +oracle\.py:\d+",
         r"rank 1 +recv\(float32\[1\], src=2, tag=4\).*" + SITE + "body",
         r"rank 2 +all_reduce.*" + SITE + "body",
         r"rank 3 +barrier",

@@ -86,6 +86,16 @@ def test_the_root_cause_comes_once_and_last(tmp_path, fault, status, last_words)
     assert "runpy" not in result.stderr
 
 
+def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(tmp_path):
+    daemon = """
+    import threading
+    receive = lambda: dist.recv(torch.ones(1), 1 - rank)
+    threading.Thread(target=receive, daemon=True).start()
+    time.sleep(0.1)
+    """
+    assert_trained([launch("run", "-n", "2", script(tmp_path, TRAINING, daemon, REPORTING))], 2)
+
+
 def test_ranks_that_do_not_notice_a_failure_are_ended(tmp_path):
     result = launch(
         "run",

@@ -165,12 +165,12 @@ def test_mpirun(tmp_path):
 @needs_namespaces
 def test_lockstep_run_on_two_hosts(tmp_path):
     path = script(tmp_path, TRAINING, REPORTING)
+    address = [f"--master-addr={ADDRESSES[0]}", "--master-port=29500"]
+    command = [*LOCKSTEP, "run", "--nnodes", "2", "-n", "2", *address]
     with Network() as network:
         processes = [
-            start([*network.prefix(side), *LOCKSTEP, "run", "--nnodes", "2", "-n", "2", f"--node-rank={side}",
-                   f"--master-addr={ADDRESSES[0]}", "--master-port=29500", path])
-            for side in (0, 1)
-        ]  # fmt: skip
+            start([*network.prefix(n), *command, f"--node-rank={n}", path]) for n in (0, 1)
+        ]
         results = list(map(finish, processes))
     assert_trained(results, 4)
     assert "1 rounds" in results[0].stderr
