@@ -168,10 +168,8 @@ def test_lockstep_run_on_two_hosts(tmp_path):
     address = [f"--master-addr={ADDRESSES[0]}", "--master-port=29500"]
     command = [*LOCKSTEP, "run", "--nnodes", "2", "-n", "2", *address]
     with Network() as network:
-        processes = [
-            start([*network.prefix(n), *command, f"--node-rank={n}", path]) for n in (0, 1)
-        ]
-        results = list(map(finish, processes))
+        jobs = [start([*network.prefix(n), *command, f"--node-rank={n}", path]) for n in (0, 1)]
+        results = list(map(finish, jobs))
     assert_trained(results, 4)
     assert "1 rounds" in results[0].stderr
 
