@@ -1,6 +1,6 @@
 """torch.distributed's calls on Lockstep beside Gloo.
 
-lockstep run -n 2 benchmarks/collectives.py [all_reduce broadcast ...]
+lockstep run --no-swap --no-tag -n 2 benchmarks/collectives.py [all_reduce broadcast ...]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A training step with fused AdamW: without communication, on stock DDP with Gloo, and on Lockstep.
 
-lockstep run -n 2 benchmarks/steps.py [mlp resnet ...]
+lockstep run --no-swap --no-tag -n 2 benchmarks/steps.py [mlp resnet ...]
 """
 
 import argparse

@@ -5,7 +5,10 @@ Importing this package registers the "lockstep" backend of torch.distributed.
 
 from importlib.metadata import version
 
-from . import _backend
+# First, because under LOCKSTEP=1 it imports parts of this package in turn.
+import torch  # noqa: F401
+
+from . import _backend, _lightning
 from ._start import init
 from .batch_norm import SyncBatchNorm
 from .errors import DeadlockError, DivergenceError, MismatchError, PeerLostError
@@ -26,3 +29,4 @@ __all__ = [
 __version__ = version("torch-lockstep")
 
 _backend.register()
+_lightning.register()

@@ -1,6 +1,8 @@
 """The "lockstep" backend, and the engine's group behind any of torch.distributed's groups."""
 
 import atexit
+import functools
+import multiprocessing.util
 import sys
 import weakref
 from datetime import timedelta
@@ -8,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import _torch
+from . import _summary, _torch
 from ._extension import core
 
 NAME = "lockstep"
@@ -19,6 +21,7 @@ _world: Any = None
 _companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
 
 
+@functools.cache
 def register() -> None:
     dist.Backend.register_backend(NAME, _create_backend, extended_api=True, devices=["cpu"])
     _torch.allow_monitored_barrier(NAME)
@@ -43,11 +46,18 @@ def _current_world() -> Any:
     return _world if dist.is_initialized() and NAME in dist.get_backend() else None
 
 
+def _join(store: dist.Store, rank: int, ranks: list[int], timeout: timedelta) -> Any:
+    _summary.note_use(ranks[rank])
+    if multiprocessing.parent_process():  # whose forked children skip atexit
+        multiprocessing.util.Finalize(None, _leave_jobs, exitpriority=0)
+    return core.Job.join(store, rank, ranks, timeout)
+
+
 def _open(store: dist.Store, rank: int, ranks: list[int], name: str, timeout: timedelta) -> Any:
     """A group in the world's job if there is one, and otherwise in a job of its own."""
     if world := _current_world():
         return world.new_group(name, ranks, timeout)
-    job = core.Job.join(store, rank, ranks, timeout)
+    job = _join(store, rank, ranks, timeout)
     whole = len(ranks) == dist.get_world_size()
     return job.new_group(name, [] if whole else list(range(len(ranks))), timeout)
 
@@ -57,11 +67,14 @@ def _create_backend(options: Any, _backend_options: object) -> Any:
     rank, name, timeout = options.group_rank, options.group_id, options.timeout
     if ranks := options.global_ranks_in_group:
         return _open(options.store, rank, ranks, name, timeout).backend(False)
-    _world = core.Job.join(options.store, rank, list(range(options.group_size)), timeout)
+    _world = _join(options.store, rank, list(range(options.group_size)), timeout)
     return _world.new_group(name, [], timeout).backend(True)
 
 
 def _leave_jobs() -> None:
     core.begin_exit()
     # After an uncaught exception, the other ranks should hear at once that this one has gone.
-    core.Job.leave_all(getattr(sys, "last_value", None) is None)
+    well = not hasattr(sys, "last_value") and sys.exc_info()[1] is None
+    core.Job.leave_all(well)
+    if well:
+        _summary.sum_up()

@@ -43,6 +43,7 @@ _SLURM = _Launcher(
     "srun", "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), "SLURM_LOCALID", ""
 )
 _LAUNCHERS = (_TORCHRUN, _OPEN_MPI, _MPICH, _SLURM)
+RANK_VARIABLES = [launcher.rank for launcher in _LAUNCHERS]
 
 
 def discover(environment: Mapping[str, str]) -> Place:

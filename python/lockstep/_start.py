@@ -8,6 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from _lockstep_autoload import STORE_PORT
+
 from . import _backend
 from ._environment import LOOPBACK, Place, discover
 from .errors import PeerLostError
@@ -64,7 +66,8 @@ def _server(address: str, port: int) -> dist.TCPStore:
 
 
 def _store(address: str, port: int, rank: int, timeout: timedelta) -> dist.Store:
-    if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if rank == 0 and not (served and os.environ.get(STORE_PORT, str(port)) == str(port)):
         return _server(address, port)
     try:
         return dist.TCPStore(LOOPBACK if address == "localhost" else address, port, timeout=timeout)

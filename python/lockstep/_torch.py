@@ -1,6 +1,8 @@
 """Everything that uses PyTorch's private interfaces, or that differs between its versions."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -58,6 +60,34 @@ def allow_monitored_barrier(backend: str) -> None:
 
     for module in (dist, c10d):
         vars(module)["monitored_barrier"] = monitored_barrier
+
+
+def choose_backends(choose: Callable[[str], str]) -> None:
+    """Has every new group use the backend that `choose` gives for the one that was asked for."""
+    stock = c10d._new_process_group_helper
+
+    @functools.wraps(stock)
+    def new_group(
+        size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        return stock(size, rank, ranks, dist.Backend(choose(backend)), *args, **kwargs)
+
+    vars(c10d)["_new_process_group_helper"] = new_group
+
+
+@functools.cache
+def share_only_the_launchers_store(port_variable: str) -> None:
+    """Under a launcher with a store, rank 0 starts none, even on a port of the script's own."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    stock = rendezvous._create_c10d_store
+
+    @functools.wraps(stock)
+    def create_store(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        if port_variable in os.environ:
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(str(port) == os.environ[port_variable])
+        return stock(host, port, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_store
 
 
 def not_compiled(function: Function, *, recursive: bool = True) -> Function:

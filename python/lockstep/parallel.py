@@ -256,6 +256,10 @@ class DistributedDataParallel(StockInterface):
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (
+            "_identity" not in state
+        ):  # stock's wrapper, whose pickle finds this class under the swap
+            state = _from_stock(state)
         nn.Module.__setstate__(self, state)
         number, copies = self._identity
         self._attach((number, copies + 1))
@@ -291,6 +295,12 @@ def verify(model: nn.Module, *, buffers: bool = False) -> None:
     wrapper._replica.verify(buffers)
 
 
+def _from_stock(state: dict[str, Any]) -> dict[str, Any]:
+    buffers = state.get("forward_sync_buffers", state.get("broadcast_buffers", True))
+    own = {"_identity": (0, 0), "_sync_buffers_in_rounds": buffers, "bucket_bytes_cap_list": []}
+    return {name: value for name, value in state.items() if not hasattr(StockInterface, name)} | own
+
+
 def _check_module(module: nn.Module, device_ids: object, output_device: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"DistributedDataParallel wraps a torch.nn.Module, not {type(module)}.")
@@ -301,7 +311,10 @@ def _check_module(module: nn.Module, device_ids: object, output_device: object) 
                 "before wrapping it, so that its lazy layers get their shapes."
             )
     if any(not parameter.is_cpu for parameter in module.parameters()):
-        raise NotImplementedError("Lockstep wraps models on the CPU only.")
+        raise NotImplementedError(
+            "Lockstep wraps models on the CPU only. Leave a GPU's to PyTorch: unset LOCKSTEP, "
+            "or pass --no-swap to `lockstep run`."
+        )
     if device_ids or output_device:
         raise ValueError(
             "device_ids and output_device are for a module on a GPU, and this one is on the CPU. "

@@ -5,31 +5,79 @@ import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
-#: Flags of `lockstep run --nnodes` that go to PyTorch's elastic agent as they are.
+from . import cores
+
+#: Flags that only PyTorch's elastic agent needs. A job on one host ignores them.
 AGENT_FLAGS = {
-    "--node-rank": "this host's number, from 0",
-    "--master-addr": "the address of host 0",
-    "--master-port": "a free port on host 0",
-    "--rdzv-backend": "such as c10d, which needs no --node-rank",
-    "--rdzv-endpoint": "HOST:PORT of the rendezvous",
-    "--rdzv-id": "a name for the job",
-    "--rdzv-conf": "further KEY=VALUE settings",
-    "--local-addr": "the address at which the other hosts reach this one",
+    "node-rank": "this host's number, from 0",
+    "master-addr": "the address of host 0",
+    "rdzv-backend": "such as c10d, which needs no --node-rank",
+    "rdzv-endpoint": "HOST:PORT of the rendezvous",
+    "rdzv-id": "a name for the job",
+    "rdzv-conf": "further KEY=VALUE settings of the rendezvous",
+    "local-addr": "the address at which the other hosts reach this one",
+    "monitor-interval": "seconds between the agent's looks at the ranks",
 }
 MAX_RANKS = 256
 
 
 def _rank_count(text: str) -> int:
+    if text in ("auto", "cpu"):
+        return min(cores.usable(), MAX_RANKS)
     if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_RANKS:
-        raise argparse.ArgumentTypeError(f"needs a number from 1 to {MAX_RANKS}, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"needs a number from 1 to {MAX_RANKS}, or auto, not {text!r}"
+        )
     return int(text)
 
 
-def _script(path: str) -> str:
-    if not os.path.exists(path):
-        raise argparse.ArgumentTypeError(f"there is no file {path!r}")
-    return path
+def _flag(parser: Any, name: str, *short: str, **options: Any) -> None:
+    """With torchrun's other spelling too, which the help leaves out."""
+    action = parser.add_argument(*short, f"--{name}", **options)
+    if "-" in name:
+        options.update(dest=action.dest, help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+        parser.add_argument("--" + name.replace("-", "_"), **options)
+
+
+def _add_run(run: argparse.ArgumentParser) -> None:
+    switch = {"action": "store_true"}
+    ranks = "ranks on this host, or auto for one per core (default: 1)"
+    _flag(
+        run,
+        "nproc-per-node",
+        "-n",
+        dest="ranks",
+        type=_rank_count,
+        default=1,
+        metavar="N",
+        help=ranks,
+    )
+    _flag(run, "module", "-m", **switch, help="PROGRAM is a module, as for `python -m`")
+    _flag(run, "no-python", **switch, help="PROGRAM is an executable, even if it ends in .py")
+    _flag(run, "no-swap", **switch, help="leave PyTorch's own wrapper and backends in place")
+    _flag(run, "no-tag", **switch, help="do not put the rank before each line of output")
+    _flag(run, "log-dir", metavar="DIR", help="also append each rank's output to DIR/rankN.log")
+    _flag(run, "trace", metavar="FILE", help="write a timeline of all ranks, for Perfetto")
+    _flag(
+        run, "master-port", type=int, metavar="PORT", help="the store's port (default: a free one)"
+    )
+    _flag(run, "role", default="default", metavar="NAME", help="becomes ROLE_NAME")
+    _flag(run, "standalone", **switch, help="accepted as in torchrun: one host is the default")
+    agent = run.add_argument_group(
+        "elastic agent", "Several hosts, or restarts, are handed over to PyTorch's elastic agent."
+    )
+    _flag(agent, "nnodes", default="1", metavar="N", help="the number of hosts, or MIN:MAX")
+    _flag(agent, "max-restarts", type=int, default=0, metavar="N", help="restarts after a failure")
+    for name, meaning in AGENT_FLAGS.items():
+        _flag(agent, name, metavar="X", help=meaning)
+    run.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="PROGRAM [ARGS]",
+        help="a Python script or any executable, and its own arguments",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,30 +85,15 @@ def _parser() -> argparse.ArgumentParser:
         prog="lockstep", description="Data-parallel training for PyTorch."
     )
     parser.add_argument("--version", action="version", version=version("torch-lockstep"))
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="action", required=True)
 
-    summary = "start a Python script on several ranks"
-    run = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
-    run.add_argument(
-        "-n",
-        "--nproc-per-node",
-        dest="ranks",
-        type=_rank_count,
-        default=1,
-        metavar="N",
-        help="the number of ranks on this host (default: 1)",
-    )
-    run.add_argument("--trace", metavar="FILE", help="write a timeline of all ranks, for Perfetto")
-    hosts = run.add_argument_group(
-        "several hosts", "These go to PyTorch's elastic agent, as in torchrun."
-    )
-    hosts.add_argument("--nnodes", metavar="N", help="the number of hosts, or MIN:MAX")
-    for flag, meaning in AGENT_FLAGS.items():
-        hosts.add_argument(
-            flag, flag[:2] + flag[2:].replace("-", "_"), dest=flag, metavar="X", help=meaning
+    summary = "start a program on several ranks"
+    usage = "%(prog)s [options] PROGRAM [ARGS]"
+    _add_run(
+        commands.add_parser(
+            "run", help=summary, description=summary, usage=usage, prog="lockstep run"
         )
-    run.add_argument("script", type=_script, help="the script")
-    run.add_argument("args", nargs=argparse.REMAINDER, help="its own arguments").required = False
+    )
 
     summary = "show what every rank of your jobs on this host is doing"
     status = commands.add_parser("status", help=summary, description=summary)
@@ -73,8 +106,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     options = _parser().parse_args()
+    os.environ.pop("LOCKSTEP", None)  # the flags decide
     try:
-        status: int = import_module(f"lockstep_cli.{options.command}").main(options)
+        status: int = import_module(f"lockstep_cli.{options.action}").main(options)
     except ImportError as error:
         sys.exit(f"lockstep: {error}")
     except KeyboardInterrupt:

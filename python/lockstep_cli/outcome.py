@@ -25,17 +25,20 @@ class Report:
 @dataclass
 class Outcome:
     rank: int
+    reports: IO[str]  # where the rank writes its report
+    events: IO[str] | None  # and its trace
     pid: int = 0
     ended: bool = False
     report: Report | None = None
     terminated: bool = False  # by the launcher, after another rank had failed
 
-    def update(self, file: IO[str], status: int | None) -> None:
+    def update(self, status: int | None) -> None:
         """`status` is None while the process runs, and negative if a signal ended it."""
         self.ended = status is not None
         if self.report or self.terminated:
             return
-        line = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
+        file = self.reports.fileno()
+        line = os.pread(file, os.fstat(file).st_size, 0)
         if line.endswith(b"\n"):
             self.report = Report(**json.loads(line))
         elif status and status < 0:

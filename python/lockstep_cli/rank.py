@@ -1,4 +1,4 @@
-"""One rank of `lockstep run`: the user's script, and what is said when it ends."""
+"""One Python rank of `lockstep run`. Does not import PyTorch: the script may want to be first."""
 
 import contextlib
 import io
@@ -8,78 +8,76 @@ import signal
 import sys
 import time
 import traceback
-from typing import IO, NoReturn
-
-import torch
-
-import lockstep
-from lockstep._extension import core
-from lockstep._text import size
+from typing import IO, NoReturn, cast
 
 from . import trace
 from .outcome import Report
-
-_SHARED = (
-    lockstep.MismatchError,
-    lockstep.DeadlockError,
-    lockstep.PeerLostError,
-    lockstep.DivergenceError,
-)
+from .program import Kind, Program
 
 
 def reseed() -> None:
     """Gives a forked rank the random state that a process of its own would have had."""
-    torch.default_generator.seed()
+    sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
 
 
-def run_script(
-    script: str, args: list[str], report: IO[str] | None = None, events: IO[str] | None = None
-) -> NoReturn:
-    """Runs the script as `python script args` would. A traceback goes to `report`, if given."""
-    sys.argv = [script, *args]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
-    pid, start = os.getpid(), time.monotonic()
+def command_for(program: Program, reports: IO[str], events: IO[str] | None) -> list[str]:
+    """Calls `run` in a new interpreter."""
+    descriptors = [file.fileno() for file in (reports, events) if file]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    files = ",".join(map(str, descriptors))
+    return [sys.executable, "-m", __name__, files, program.kind, program.name, *program.args]
+
+
+def run(program: Program, reports: IO[str], events: IO[str] | None = None) -> NoReturn:
+    """Runs the program as `python` would."""
+    sys.argv = [program.name, *program.args]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, and none lost to a signal
+        sys.stdout.reconfigure(line_buffering=True)
+    pid = os.getpid()
     if events:
-        core.start_trace()
+        trace.start()
     try:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
-    except SystemExit as request:
-        if request.code not in (None, 0):
-            _fail(request, report if os.getpid() == pid else None)
+        if program.kind == "module":
+            sys.path[0] = os.getcwd()
+            runpy.run_module(program.name, run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = os.path.dirname(os.path.realpath(program.name))
+            runpy.run_path(os.path.abspath(program.name), run_name="__main__")
     except BaseException as error:
-        _fail(error, report if os.getpid() == pid else None)
+        if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            raise
+        fail(error, reports)
     finally:
         if events and os.getpid() == pid:
-            trace.dump(core.take_trace(), events)
-    if os.environ["RANK"] == "0" and os.getpid() == pid:
-        sys.stdout.flush()
-        print(_summary(time.monotonic() - start), file=sys.stderr)
+            trace.dump(events)
     sys.exit(0)
 
 
-def _fail(error: BaseException, file: IO[str] | None) -> NoReturn:
+def fail(error: BaseException, reports: IO[str]) -> NoReturn:
     """Leaves the telling to the launcher, which tells each distinct error once."""
     sys.last_value = error
-    if file is None:
-        raise error
     now = time.monotonic()
     if isinstance(error, KeyboardInterrupt):
         report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C")
     elif not isinstance(error, SystemExit):
-        report = Report(now, 1, "{ranks} failed:", _traceback(error), isinstance(error, _SHARED))
+        shared = type(error).__module__ == "lockstep"
+        report = Report(now, 1, "{ranks} failed:", _traceback(error), shared)
     elif isinstance(error.code, int):
         report = Report(now, error.code % 256 or 1, f"{{ranks}} exited with status {error.code}")
     else:
         report = Report(now, 1, "", str(error.code))
-    report.write(file)
+    report.write(reports)
     sys.exit(report.status)
 
 
 def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
+        if frames.tb_frame.f_code.co_name == "<module>":  # the script, which is "__main__" too
+            break
         frames = frames.tb_next
     if sys.excepthook is not sys.__excepthook__:
         # A hook may log the error, so it runs. What it prints would only repeat the traceback.
@@ -88,15 +86,9 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _summary(seconds: float) -> str:
-    totals = core.process_totals()
-    reducing, waiting = totals["reducing_seconds"], totals["waiting_seconds"]
-    return (
-        f"lockstep: {totals['rounds']} rounds, {size(totals['bytes'])} averaged, "
-        f"{(reducing + waiting) / seconds:.1%} of {seconds:.1f} s spent synchronising "
-        f"({reducing:.2f} s reducing, {waiting:.2f} s waiting for other ranks)"
+if __name__ == "__main__":
+    _files, _kind, _name, *_args = sys.argv[1:]
+    run(
+        Program(cast("Kind", _kind), _name, _args),
+        *(os.fdopen(int(n), "w") for n in _files.split(",")),
     )
-
-
-if __name__ == "__main__":  # under the elastic agent
-    run_script(sys.argv[1], sys.argv[2:])

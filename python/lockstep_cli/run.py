@@ -1,138 +1,170 @@
-"""lockstep run: starts the ranks, and sees the job to its end."""
+"""lockstep run: starts the ranks."""
 
 import argparse
-import contextlib
 import ctypes
-import io
 import os
 import signal
+import socket
 import sys
 import tempfile
-import time
-from dataclasses import dataclass, field
+import uuid
+from pathlib import Path
 from typing import IO, NoReturn
 
-from . import trace
+import _lockstep_autoload
+
+from . import cores, program, rank, trace
 from .main import AGENT_FLAGS
 from .outcome import Outcome, explain
+from .output import Relay
+from .program import Program
+from .supervise import SIGNALS, supervise
 
-_FORWARDED = {
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
-_AWAITED = _FORWARDED | {signal.SIGCHLD}
 _PR_SET_PDEATHSIG = 1
-_SI_KERNEL = 0x80
-#: After a failure, the other ranks get this long to end by themselves, and then to obey SIGTERM.
-_ESCALATION = ((3.0, signal.SIGTERM), (33.0, signal.SIGKILL))
-
-
-@dataclass
-class _Rank:
-    """The files have no name, so nothing is left of them whoever is killed."""
-
-    outcome: Outcome
-    report: IO[str] = field(default_factory=lambda: tempfile.TemporaryFile("w+"))  # noqa: SIM115
-    events: IO[str] | None = None
 
 
 def main(options: argparse.Namespace) -> int:
-    cores = len(os.sched_getaffinity(0))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // options.ranks)))
-    agent_flags = [f"{flag}={value}" for flag in AGENT_FLAGS if (value := getattr(options, flag))]
-    if agent_flags or options.nnodes not in (None, "1"):
-        _hand_over(options, agent_flags)
+    chosen = program.find(options.command, module=options.module, no_python=options.no_python)
+    os.environ["LOCKSTEP"] = "0" if options.no_swap else "1"
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores.usable() // options.ranks)))
+    if options.nnodes not in ("1", "1:1") or options.max_restarts:
+        _hand_over(chosen, options)
     timeline = trace.open_output(options.trace) if options.trace else None
+    logs = _open_logs(options.log_dir, options.ranks)
+    listener = _listen(options.master_port or 0)
+    _export(listener, options)
 
-    # Blocked before PyTorch starts any thread, so that all signals come to the loop below.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    from lockstep import _start  # noqa: PLC0415
+    # Blocked before PyTorch starts any thread, so that they all come to `supervise`.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    from lockstep import _start, _summary  # noqa: PLC0415
 
-    listener = _start.listen_on_loopback()
-    address, port = listener.getsockname()
-    os.environ.update(
-        MASTER_ADDR=address,
-        MASTER_PORT=str(port),
-        WORLD_SIZE=str(options.ranks),
-        LOCAL_WORLD_SIZE=str(options.ranks),
-        TORCHELASTIC_USE_AGENT_STORE="True",  # rank 0 need not serve the store
-    )
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0):
-        return 130
-    ranks: list[_Rank] = []
-    launcher = os.getpid()
+    _lockstep_autoload.on_torch_import()  # again, in case PyTorch was imported before
+    _summary.begin(swapped=False)
+    if early := signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0):
+        sys.last_value = KeyboardInterrupt()
+        return 128 + early.si_signo
+
+    tagged = options.ranks > 1 and not options.no_tag
+    relay = Relay(tagged=tagged, ranks=options.ranks) if tagged or options.log_dir else None
+    bindings = cores.bindings(options.ranks)
+    launcher, outcomes = os.getpid(), []
     for number in range(options.ranks):
-        rank = _Rank(Outcome(number), events=tempfile.TemporaryFile("w+") if timeline else None)  # noqa: SIM115
+        outcome = Outcome(number, _nameless_file(), _nameless_file() if timeline else None)
+        streams = relay.connect(number, logs[number]) if relay else {}
         if (pid := os.fork()) == 0:
             listener.close()
-            _become_rank(rank, launcher, options)
-        rank.outcome.pid = pid
-        ranks.append(rank)
-    store = _start.serve_store(listener)  # only now: its threads must not be forked
-    _supervise(ranks)
+            if relay:
+                relay.forget()
+            if bindings:
+                os.sched_setaffinity(0, bindings[number])
+            _become_rank(chosen, outcome, streams, launcher)
+        for descriptor in streams.values():
+            os.close(descriptor)
+        outcome.pid = pid
+        outcomes.append(outcome)
+
+    # Threads start only now, after the last fork.
+    store = _start.serve_store(listener)
+    if relay:
+        relay.start()
+    supervise(outcomes)
+    if relay:
+        relay.finish()
     del store
 
     if timeline:
-        trace.merge({rank.outcome.rank: rank.events for rank in ranks if rank.events}, timeline)
-    text, status = explain([rank.outcome for rank in ranks])
+        trace.merge({each.rank: each.events for each in outcomes if each.events}, timeline)
+    text, status = explain(outcomes)
     sys.stderr.write(text)
+    if status:
+        sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
     return status
 
 
-def _hand_over(options: argparse.Namespace, agent_flags: list[str]) -> NoReturn:
+def _nameless_file() -> IO[str]:
+    """Nothing is left of it, whoever is killed."""
+    return tempfile.TemporaryFile("w+")
+
+
+def _open_logs(folder: str | None, ranks: int) -> list[IO[bytes] | None]:
+    if folder is None:
+        return [None] * ranks
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return [Path(folder, f"rank{rank}.log").open("ab", buffering=0) for rank in range(ranks)]
+    except OSError as error:
+        sys.exit(f"lockstep run: cannot keep logs in {folder!r}: {error.strerror}")
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+    except (OSError, OverflowError):
+        sys.exit(
+            f"lockstep run: cannot listen on port {port}. Leave --master-port out for a free one."
+        )
+
+
+def _export(listener: socket.socket, options: argparse.Namespace) -> None:
+    """torchrun's variables, except those that differ by rank."""
+    address, port = listener.getsockname()
+    os.environ.update(
+        dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.ranks)),
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
+        GROUP_RANK="0",
+        GROUP_WORLD_SIZE="1",
+        ROLE_NAME=options.role,
+        TORCHELASTIC_RUN_ID=options.rdzv_id or str(uuid.uuid4()),
+        TORCHELASTIC_RESTART_COUNT="0",
+        TORCHELASTIC_MAX_RESTARTS="0",
+        TORCHELASTIC_USE_AGENT_STORE="True",  # rank 0 need not serve the store
+    )
+    os.environ[_lockstep_autoload.STORE_PORT] = str(port)
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    for name in ("RANK", "LOCAL_RANK", "LOCKSTEP_ROLL"):  # of a job that encloses this one
+        os.environ.pop(name, None)
+
+
+def _hand_over(chosen: Program, options: argparse.Namespace) -> NoReturn:
     if options.trace:
-        sys.exit("lockstep run: --trace works on one host only, and not with --nnodes")
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", *agent_flags),
-        *(f"--nnodes={options.nnodes or 1}", f"--nproc-per-node={options.ranks}"),
-        *("--module", "lockstep_cli.rank", os.path.abspath(options.script), *options.args),
-    ]
-    os.execv(sys.executable, command)
+        sys.exit("lockstep run: --trace does not work with the elastic agent")
+    flags = [f"--nproc-per-node={options.ranks}"]
+    for name in (*AGENT_FLAGS, "nnodes", "max-restarts", "master-port", "role", "log-dir"):
+        if (value := getattr(options, name.replace("-", "_"))) is not None:
+            flags.append(f"--{name}={value}")
+    flags += ["--standalone"] * options.standalone
+    flags += ["--tee=3"] * (options.log_dir is not None or not options.no_tag)
+    flags += {"script": [], "module": ["--module"], "executable": ["--no-python"]}[chosen.kind]
+    agent = [sys.executable, "-m", "torch.distributed.run"]
+    os.execv(sys.executable, [*agent, *flags, chosen.name, *chosen.args])
 
 
-def _become_rank(rank: _Rank, launcher: int, options: argparse.Namespace) -> NoReturn:
-    from .rank import reseed, run_script  # noqa: PLC0415
-
+def _become_rank(
+    chosen: Program, outcome: Outcome, streams: dict[int, int], launcher: int
+) -> NoReturn:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != launcher:
         os._exit(1)
-    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank.outcome.rank)
-    reseed()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, and none lost to a signal
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
-    run_script(options.script, options.args, rank.report, rank.events)
-
-
-def _supervise(ranks: list[_Rank]) -> None:
-    failed_at: float | None = None
-    escalation = list(_ESCALATION)
-    while running := [rank for rank in ranks if not rank.outcome.ended]:
-        received = signal.sigtimedwait(_AWAITED, 0.1)
-        if received and received.si_signo in _FORWARDED:
-            # Keys pressed in a terminal have reached the ranks: they are in our process group.
-            if received.si_code != _SI_KERNEL or received.si_signo == signal.SIGHUP:
-                _send(running, received.si_signo)
-            if received.si_signo in (signal.SIGINT, signal.SIGTERM):
-                escalation = escalation[-1:]  # they have been told, and one may be saving
-        for rank in running:
-            pid, status = os.waitpid(rank.outcome.pid, os.WNOHANG)
-            rank.outcome.update(rank.report, os.waitstatus_to_exitcode(status) if pid else None)
-        if failed_at is None and any(rank.outcome.report for rank in ranks):
-            failed_at = time.monotonic()
-        if failed_at and escalation and time.monotonic() - failed_at > escalation[0][0]:
-            stragglers = [rank for rank in running if not rank.outcome.ended]
-            for rank in stragglers:
-                rank.outcome.terminated = True
-            _send(stragglers, escalation.pop(0)[1])
-
-
-def _send(ranks: list[_Rank], number: int) -> None:
-    for rank in ranks:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(rank.outcome.pid, number)
+    for stream, descriptor in streams.items():
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(outcome.rank)))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    if chosen.forkable:
+        rank.reseed()
+        rank.run(chosen, outcome.reports, outcome.events)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    command = [chosen.name, *chosen.args]
+    if chosen.kind != "executable":
+        command = rank.command_for(chosen, outcome.reports, outcome.events)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        rank.fail(
+            SystemExit(f"lockstep run: cannot run {chosen.name!r}: {error.strerror}"),
+            outcome.reports,
+        )

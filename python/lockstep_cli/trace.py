@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import import_module
 from typing import IO, Any
 
 
@@ -13,8 +14,14 @@ def open_output(path: str) -> IO[str]:
         sys.exit(f"lockstep run: cannot write the trace to {path!r}: {error.strerror}")
 
 
-def dump(events: list[Any], file: IO[str]) -> None:
+def start() -> None:
+    """In a rank, before its script."""
+    import_module("lockstep._extension").core.start_trace()
+
+
+def dump(file: IO[str]) -> None:
     """In a rank, when its script has ended."""
+    events = import_module("lockstep._extension").core.take_trace()
     file.writelines(json.dumps(event) + "\n" for event in events)
     file.flush()
 

@@ -109,7 +109,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 };
 
 /// Thrown from a tick to end a wait whose own limit has passed.
-struct LimitPassed {};
+struct LimitPassed : std::exception {};
 
 /// Has `await(tick)` call `tick` until `limit` has passed. Returns whether it returned by then.
 template <typename Await, typename Tick>
@@ -117,9 +117,8 @@ bool within(Timeout limit, Await await, Tick tick) {
   const shm::Clock::time_point start =
       limit == watch::kForever ? shm::Clock::time_point() : shm::Clock::now();
   // A wait that will soon end by itself is no part of a deadlock.
-  const auto not_blocked = limit <= std::chrono::minutes(1) && limit > Timeout::zero()
-                               ? watch::census::busy_helper()
-                               : nullptr;
+  const auto not_blocked =
+      limit <= std::chrono::minutes(1) ? watch::census::busy_helper() : nullptr;
   try {
     await([&] {
       if (limit != watch::kForever && shm::Clock::now() - start >= limit) {

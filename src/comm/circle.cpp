@@ -6,9 +6,9 @@
 
 namespace lockstep::comm {
 
-Circle::Circle(std::shared_ptr<Job> job_, uint64_t key_, std::string title_,
-               std::vector<int> ranks_)
-    : job(std::move(job_)), key(key_), title(std::move(title_)), ranks(std::move(ranks_)) {
+Circle::Circle(std::shared_ptr<Job> owner, uint64_t key, std::string title,
+               std::vector<int> members)
+    : job(std::move(owner)), key(key), title(std::move(title)), ranks(std::move(members)) {
   std::map<int, int> numbers;
   for (int member = 0; member < size(); ++member) {
     const int job_host = job->watch().members()[ranks[member]].host;

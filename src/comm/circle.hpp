@@ -11,7 +11,7 @@
 namespace lockstep::comm {
 
 struct Circle {
-  Circle(std::shared_ptr<Job> job, uint64_t key, std::string title, std::vector<int> ranks);
+  Circle(std::shared_ptr<Job> owner, uint64_t key, std::string title, std::vector<int> members);
 
   /// The same ranks under another key, for traffic that must not pair with this one's.
   Circle derive(uint64_t purpose) const;

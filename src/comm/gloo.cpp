@@ -13,7 +13,7 @@
 namespace gloo {
 class Context {
  public:
-  void setTimeout(std::chrono::milliseconds timeout);
+  void setTimeout(std::chrono::milliseconds timeout);  // NOLINT(readability-identifier-naming)
 };
 namespace transport {
 class Device;

@@ -107,25 +107,30 @@ void Messenger::attend(const std::shared_ptr<Post>& post) {
     try {
       self->wait(*post, watch::kForever, watch::kForever);
     } catch (const std::exception&) {
-      self->follow(post, [] {});
+      self->follow(post);
     }
   });
 }
 
-void Messenger::follow(const std::shared_ptr<Post>& post, const Route::Tick& tick) {
+bool Messenger::follow(const std::shared_ptr<Post>& post, const std::function<bool()>& give_up) {
   try {
     // An engine cannot take a receive back, so one outlives its group until the job ends.
     const auto check = [&] { route_->moves_all() ? stream_.check() : stream_.watch().check(); };
     check();
     route_->await(*post, shm::Patience::crowded(), [&] {
       check();
-      tick();
+      if (give_up && give_up()) {
+        throw LimitPassed();
+      }
     });
     conclude(post);
+  } catch (const LimitPassed&) {
+    return false;
   } catch (const std::exception&) {
     route_->close();
     settle(*post, std::current_exception());
   }
+  return true;
 }
 
 void Messenger::conclude(const std::shared_ptr<Post>& post) {
@@ -151,15 +156,7 @@ void Messenger::follow_in_background(const std::shared_ptr<Post>& post) {
     }
   }
   circle_.job->helpers().run_quietly([self = shared_from_this(), post] {
-    try {
-      self->follow(post, [&] {
-        if (self->followers_ >= kMaxFollowers) {
-          throw LimitPassed();
-        }
-      });
-    } catch (
-        const LimitPassed&) {  // NOLINT(bugprone-empty-catch): the sweeper will come back to it
-    }
+    self->follow(post, [&] { return self->followers_ >= kMaxFollowers; });
     --post->followers;
     --self->followers_;
   });
@@ -174,9 +171,9 @@ void Messenger::sweep() {
         continue;
       }
       if (moving && waiters_ == 0) {  // until one of them takes a whole tick
-        moving = within(Timeout::zero(), [&](const auto& tick) { follow(post, tick); }, [] {});
+        moving = follow(post, [] { return true; });
       } else if (post->ended()) {
-        follow(post, [] {});
+        follow(post);
       } else if (!route_->moves_all() && now - post->started > kSweep &&
                  followers_ < kMaxFollowers) {
         follow_in_background(post);

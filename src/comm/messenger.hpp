@@ -44,8 +44,8 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
 
  private:
   bool wait(Post& post, Timeout limit, Timeout timeout);
-  /// Moves the post along without the watch's knowledge.
-  void follow(const std::shared_ptr<Post>& post, const Route::Tick& tick);
+  /// Moves the post along without the watch's knowledge. False if it gave up at a tick.
+  bool follow(const std::shared_ptr<Post>& post, const std::function<bool()>& give_up = {});
   /// Settles a post that has ended well, and has any other ending reported.
   void conclude(const std::shared_ptr<Post>& post);
   void settle(Post& post, const std::exception_ptr& error);

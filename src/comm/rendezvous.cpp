@@ -172,8 +172,10 @@ Rendezvous::Rendezvous(c10d::Store& store, int rank, std::vector<int> global_ran
   std::optional<shm::Taker> taker;
   int first = 0;
   for (; first < rank; ++first) {
-    if (cards[first].host_key == cards[rank].host_key &&
-        (taker = shm::Taker::connect(cards[first].address))) {
+    if (cards[first].host_key == cards[rank].host_key) {
+      taker = shm::Taker::connect(cards[first].address);
+    }
+    if (taker) {
       break;
     }
   }

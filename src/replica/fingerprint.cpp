@@ -150,10 +150,7 @@ void Fingerprint::compare(Meeting& meeting, const Parameters& parameters, uint64
              })) {
     exempt();
   } else {
-    std::vector<Named> tensors;
-    for (size_t index = 0; index < parameters.size(); ++index) {
-      tensors.push_back({parameters[index].name, parameters[index].tensor()});
-    }
+    std::vector<Named> tensors = parameters.named();
     // The window's parameters go first: it is for them that the rounds are known.
     std::ranges::rotate(
         tensors, tensors.begin() +
@@ -165,10 +162,7 @@ void Fingerprint::compare(Meeting& meeting, const Parameters& parameters, uint64
 
 void Fingerprint::verify(Meeting& meeting, const Parameters& parameters,
                          const std::vector<const Named*>& buffers, uint64_t round, bool routine) {
-  std::vector<Named> tensors;
-  for (const auto& parameter : parameters.all()) {
-    tensors.push_back({parameter->name, parameter->tensor()});
-  }
+  std::vector<Named> tensors = parameters.named();
   for (const Named* buffer : buffers) {
     tensors.push_back(*buffer);
   }

@@ -41,7 +41,7 @@ Claim::Flag layout_of(const at::Tensor& tensor) {
 Claim Claim::of(const Parameter& parameter) {
   const at::Tensor& tensor = parameter.tensor();
   Claim claim{.flags = layout_of(tensor)};
-  const auto set = [&](Flag flag, bool value) { claim.flags |= value ? flag : 0U; };
+  const auto set = [&](Flag flag, bool value) { claim.flags |= value ? uint32_t{flag} : 0U; };
   set(trainable, tensor.requires_grad());
   set(fresh, parameter.fresh);
   set(held_back, parameter.tap->held_back());

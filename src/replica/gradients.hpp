@@ -10,7 +10,7 @@ namespace lockstep::replica {
 
 /// All fields are sets of bits, so that the bitwise or over ranks says what any of them has.
 struct Claim {
-  enum Flag : uint32_t {
+  enum Flag : uint16_t {
     touched = 1U << 0,    // a gradient has come since the last round, and is still there
     held_back = 1U << 1,  // by another wrapper's no_sync()
     trainable = 1U << 2,

@@ -48,6 +48,15 @@ void Parameters::agree() {
   }
 }
 
+std::vector<Named> Parameters::named() const {
+  std::vector<Named> named;
+  named.reserve(current_.size());
+  for (const auto& parameter : current_) {
+    named.push_back({parameter->name, parameter->tensor()});
+  }
+  return named;
+}
+
 uint64_t Parameters::structure() const {
   watch::Hash hash(names_);
   for (const auto& parameter : current_) {

@@ -26,6 +26,7 @@ class Parameters {
   size_t size() const { return current_.size(); }
   Parameter& operator[](size_t index) const { return *current_[index]; }
   const std::vector<std::shared_ptr<Parameter>>& all() const { return current_; }
+  std::vector<Named> named() const;
 
   /// A hash of the names, shapes and dtypes. Throws for a parameter that cannot be kept in step.
   uint64_t structure() const;

@@ -82,13 +82,12 @@ Snapshot Inspector::snapshot(Clock::time_point now) {
     Status& status = snapshot.statuses[rank];
     if (members_[rank].host == host_) {
       status = std::move(local[seat++]);
-    } else if (heard_[rank].gone()) {
-      status = heard_[rank];
-    } else if (courier_->link(static_cast<int>(rank)) == Courier::Link::broken) {
+    } else if (!heard_[rank].gone() &&
+               courier_->link(static_cast<int>(rank)) == Courier::Link::broken) {
       status.presence = Presence::disconnected;
-    } else if (host.silence > silence_limit_) {
+    } else if (!heard_[rank].gone() && host.silence > silence_limit_) {
       status.presence = Presence::silent;
-    } else if (now - host.answered < kFresh) {
+    } else if (heard_[rank].gone() || now - host.answered < kFresh) {
       status = heard_[rank];
     }
   }

@@ -1,6 +1,8 @@
 #include <sys/stat.h>
 
+#include <array>
 #include <csignal>
+#include <list>
 
 #include "ranks.hpp"
 #include "shm/handover.hpp"

@@ -1,5 +1,7 @@
 #include "shm/mailbox.hpp"
 
+#include <list>
+
 #include "ranks.hpp"
 
 namespace lockstep::testing {

@@ -15,7 +15,7 @@
 
 namespace lockstep::testing {
 
-struct Mismatch {};
+struct Mismatch : std::exception {};
 
 class PlainCall final : public shm::Call {
  public:
@@ -76,7 +76,7 @@ inline void on_processes(int ranks, const Body& body) {
   children.reserve(ranks);
   std::fflush(nullptr);
   for (int me = 0; me < ranks; ++me) {
-    children.push_back(fork_with(*arena, [&](auto own) { body(party_of(own, ranks, me)); }));
+    children.push_back(fork_with(*arena, [&](const auto& own) { body(party_of(own, ranks, me)); }));
   }
   for (const pid_t child : children) {
     int status = -1;

@@ -1,6 +1,7 @@
 """Running the `lockstep` command and other launchers, as a user would."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -54,12 +55,7 @@ def launch(*arguments, **variables):
 
 def assert_trained(results, size):
     assert [result.returncode for result in results] == [0] * len(results), results
-    lines = sorted(
-        line
-        for result in results
-        for line in result.stdout.splitlines()
-        if " of " in line and "Gloo" not in line
-    )
+    lines = sorted(re.findall(r"\d+ of \d+: \S+", "".join(result.stdout for result in results)))
     assert lines == [f"{rank} of {size}: {(size - 1) / 2}" for rank in range(size)]
 
 

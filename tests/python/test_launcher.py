@@ -1,10 +1,15 @@
-"""The `lockstep` command, and the example."""
+"""The `lockstep` command."""
 
+import contextlib
+import fcntl
 import json
 import os
 import re
 import signal
+import struct
+import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -15,13 +20,15 @@ from commands import (
     TRAINING,
     assert_trained,
     finish,
+    free_port,
     launch,
     leftovers,
     script,
     start,
 )
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train_lm.py")
+from lockstep_cli import cores
+
 FOREVER = """
 step()
 os.write(1, f"{rank} {os.getpid()} {os.environ['MASTER_PORT']}\\n".encode())
@@ -36,7 +43,9 @@ def job(tmp_path):
     """Three ranks that train for ever, with rank 1 the slowest."""
     (tmp_path / "scratch").mkdir()
     path = script(tmp_path, TRAINING, FOREVER)
-    process = start([*LOCKSTEP, "run", "-n", "3", path], TMPDIR=str(tmp_path / "scratch"))
+    process = start(
+        [*LOCKSTEP, "run", "-n", "3", "--no-tag", path], TMPDIR=str(tmp_path / "scratch")
+    )
     lines = sorted(process.stdout.readline().split() for _ in range(3))
     process.pids, process.port = [int(line[1]) for line in lines], int(lines[0][2])
     yield process
@@ -51,7 +60,8 @@ def test_runs_a_script_with_its_arguments_and_sums_up(tmp_path):
     checks = """
     import neighbour
     assert sys.argv[1:] == ["-n", "a b", "--help"] and __name__ == "__main__"
-    assert torch.get_num_threads() == max(1, len(os.sched_getaffinity(0)) // 3)
+    assert torch.get_num_threads() == int(os.environ["OMP_NUM_THREADS"])
+    assert torch.get_num_threads() <= max(1, os.cpu_count() // 3)
     dist.all_gather_object(draws := [None] * 3, torch.rand(1).item())
     assert len(set(draws)) == 3
     step()
@@ -60,8 +70,10 @@ def test_runs_a_script_with_its_arguments_and_sums_up(tmp_path):
         "run", "-n", "3", script(tmp_path, TRAINING, checks, REPORTING), "-n", "a b", "--help"
     )
     assert_trained([result], 3)
+    assert sorted(result.stdout.splitlines()) == [f"[{rank}] {rank} of 3: 1.0" for rank in range(3)]
+    _, summary = result.stderr.splitlines()
     assert re.fullmatch(
-        r"lockstep: 2 rounds, 24 B averaged, [\d.]+% of .* synchronising.*\n", result.stderr
+        r"\[0\] lockstep: 2 rounds, 24 B averaged, [\d.]+% of .* synchronising.*", summary
     )
 
 
@@ -103,7 +115,8 @@ def test_ranks_that_do_not_notice_a_failure_are_ended(tmp_path):
         "2",
         script(tmp_path, "sys.exit(3) if os.environ['RANK'] == '1' else time.sleep(999)"),
     )
-    assert (result.returncode, result.stderr) == (3, "lockstep: rank 1 exited with status 3\n")
+    assert result.returncode == 3
+    assert result.stderr.splitlines()[1:] == ["lockstep: rank 1 exited with status 3"]
 
 
 @pytest.mark.parametrize("victim", [0, 2, "launcher"])
@@ -165,9 +178,11 @@ def test_trace(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run", "-n", "0", EXAMPLE], "needs a number from 1 to 256"),
-        (["run", "-n", "2", "missing.py"], "there is no file 'missing.py'"),
-        (["run", "--trace", "/no/such/folder/trace.json", EXAMPLE], "cannot write the trace"),
+        (["run", "-n", "0", __file__], "needs a number from 1 to 256"),
+        (["run", "-n", "2", "missing.py"], "'missing.py' is neither a file nor a command"),
+        (["run", "-n", "2"], "name a script"),
+        (["run", "--log-dir", "/dev/null/logs", __file__], "cannot keep logs"),
+        (["run", "--trace", "/no/such/folder/trace.json", __file__], "cannot write the trace"),
     ],
 )
 def test_mistakes_get_one_clear_line(arguments, message):
@@ -188,20 +203,108 @@ def test_another_pytorch_is_refused_in_one_sentence():
     )
 
 
-def test_the_example_learns():
-    result = launch("run", "-n", "2", EXAMPLE, "--steps", "40")
-    losses = [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", result.stdout)]
-    assert losses[-1] < losses[0] - 1
-    assert "replicas are identical" in result.stdout
-    assert "40 rounds" in result.stderr
+def test_the_variables_are_torchruns(tmp_path):
+    def variables(*launcher):
+        flags = [
+            "--nproc_per_node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={free_port()}",
+            "--no-python",
+        ]
+        result = finish(start([*launcher, *flags, "sh", "-c", f"env > '{tmp_path}'/$RANK"]))
+        assert result.returncode == 0, result.stderr
+        return dict(line.partition("=")[::2] for line in (tmp_path / "1").read_text().splitlines())
+
+    ours = variables(*LOCKSTEP, "run")
+    theirs = variables(sys.executable, "-m", "torch.distributed.run")
+    documented = re.compile(r"RANK|WORLD_SIZE|ROLE_NAME|MASTER_ADDR|RESTART")
+    assert {
+        name: ours.get(name) for name in theirs if documented.search(name)
+    }.items() <= theirs.items()
+    assert {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "OMP_NUM_THREADS"} <= ours.keys()
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "No such file"), ("", "is empty")])
-def test_the_example_refuses_a_bad_file_in_one_line(tmp_path, content, message):
-    path = tmp_path / "text.txt"
-    if content is not None:
-        path.write_text(content)
-    result = launch("run", "-n", "2", EXAMPLE, "--text", str(path))
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert message in line
+def test_a_module_an_executable_and_a_script_that_must_import_pytorch_itself_all_at_once(tmp_path):
+    path = script(tmp_path, TRAINING, REPORTING)
+    (tmp_path / "trainer.py").write_text(Path(path).read_text())
+    first = tmp_path / "first.py"
+    lines = [
+        "import os, sys",
+        "assert 'torch' not in sys.modules",
+        "os.environ['OMP_NUM_THREADS'] = '1'",
+    ]
+    first.write_text("\n".join([*lines, Path(path).read_text()]))
+    run = ["env", "-C", tmp_path, *LOCKSTEP, "run", "-n", "2"]
+    jobs = [
+        start([*run, *program]) for program in (["-m", "trainer"], [sys.executable, path], [first])
+    ]
+    for result in map(finish, jobs):
+        assert_trained([result], 2)
+        assert "1 rounds" in result.stderr
+
+
+def test_logs_and_a_terminal(tmp_path):
+    talk = """
+    lockstep.init()
+    rank = dist.get_rank()
+    print("width", os.get_terminal_size().columns)
+    for percent in (50, 100):
+        dist.barrier()
+        time.sleep(0.2)
+        if rank == 0:
+            print(f"\\r{percent}%", end="", file=sys.stderr, flush=True)
+        time.sleep(0.3)
+        print("news", percent) if rank else time.sleep(0.3)
+    print(file=sys.stderr) if rank == 0 else None
+    """
+    ours, theirs = os.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
+    command = [*LOCKSTEP, "run", "-n", "2", "--log-dir", tmp_path, script(tmp_path, talk)]
+    assert (
+        subprocess.run(command, stdout=theirs, stderr=theirs, timeout=120, check=False).returncode
+        == 0
+    )
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while data := terminal.read(4096):
+            shown += data
+    # What a person sees: a carriage return starts the line anew.
+    screen = [
+        line.rpartition("\r")[2].replace("\x1b[K", "") for line in shown.decode().split("\r\n")
+    ]
+    assert sorted(screen[1:3]) == ["[0] width 196", "[1] width 196"]
+    assert screen[3:6] == ["[1] news 50", "[1] news 100", "[0] 100%"]
+    assert (tmp_path / "rank1.log").read_text() == "width 196\nnews 50\nnews 100\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "usable", "bound"),
+    [
+        ({}, 8, [{0, 1, 2, 3}] * 2 + [{4, 5, 6, 7}] * 2),
+        ({"sys/fs/cgroup/job/cpu.max": "350000 100000"}, 3, None),
+        (
+            {
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            1,
+            None,
+        ),
+        ({"dev/nvidiactl": ""}, 8, None),
+        ({"sys/devices/system/node/node1/cpulist": "4-6"}, 8, None),
+    ],
+)
+def test_cores_quotas_and_numa_nodes(files, usable, bound, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    machine = {
+        "proc/self/cgroup": "3:memory:/\n2:cpu:/\n0::/job/step\n",
+        "sys/fs/cgroup/job/step/cpu.max": "max 100000",
+        "sys/devices/system/node/node0/cpulist": "0-2,3",
+        "sys/devices/system/node/node1/cpulist": "4-7",
+    }
+    for name, text in (machine | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (cores.usable(tmp_path), cores.bindings(4, tmp_path)) == (usable, bound)
+    assert cores.bindings(3, tmp_path) is None

@@ -147,7 +147,9 @@ def test_a_failed_allocation_of_shared_memory_is_an_error_on_every_rank():
 def test_torchrun(tmp_path):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-    assert_trained([finish(start([*command, script(tmp_path, TRAINING, REPORTING)]))], 2)
+    result = finish(start([*command, script(tmp_path, TRAINING, REPORTING)], LOCKSTEP="1"))
+    assert_trained([result], 2)
+    assert (result.stderr.count("lockstep: on"), result.stderr.count("rounds")) == (1, 1)
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")

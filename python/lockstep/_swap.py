@@ -1,0 +1,25 @@
+"""Puts Lockstep in the place of PyTorch's own wrapper and backends."""
+
+import functools
+
+import torch
+
+from . import _backend, _summary, _torch
+from .parallel import DistributedDataParallel
+
+
+@functools.cache
+def install() -> None:
+    _backend.register()
+    for module in (torch.nn.parallel, torch.nn.parallel.distributed):
+        vars(module)["DistributedDataParallel"] = DistributedDataParallel
+    _torch.choose_backends(_backend_for)
+    _summary.begin(swapped=True)
+
+
+def _backend_for(asked: str) -> str:
+    """`asked` is a name, "undefined" for the default, or pairs such as "cpu:gloo,cuda:nccl"."""
+    names = {pair.rpartition(":")[2] for pair in asked.lower().split(",")}
+    # Lockstep's groups carry CPU tensors only, so one that may be meant for a GPU stays as it is.
+    ours = {"gloo"} if torch.accelerator.is_available() else {"gloo", "nccl", "undefined"}
+    return _backend.NAME if names <= ours else asked
