@@ -80,7 +80,8 @@ def outcomes(
                 try:
                     results[pipes.index(pipe)] = outcome = pipe.recv()
                 except EOFError:
-                    results[pipes.index(pipe)] = Outcome("died")
+                    (process := processes[pipes.index(pipe)]).join()
+                    results[pipes.index(pipe)] = Outcome("died", traceback=f"{process.exitcode=}")
                 else:
                     if (
                         outcome.error is AssertionError

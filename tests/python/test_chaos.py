@@ -15,7 +15,7 @@ import torch.distributed as dist
 from commands import leftovers
 from namespaces import Network, needs_namespaces
 from operations import SMALL, random_groups, run_operations
-from oracle import check, mlp, one_pass
+from oracle import check, mlp
 from ranks import describe, outcomes, run, wrap
 from torch import nn
 
@@ -69,7 +69,7 @@ def test_a_random_fault(seed):
         "leave": lambda _: (dist.destroy_process_group(), time.sleep(100)),
         "skip": lambda _: "skip",
         "extra call": lambda _: dist.all_reduce(torch.ones(77)),
-        "extra round": lambda model: one_pass(model, 0),
+        "extra step": lambda model: check(model, steps=1),
         "drift": lambda model: next(model.parameters()).data.view(-1)[0].add_(1e-6),
     }
     fault = chooser.choice([*faults, "kill", "kill", "stop"])
