@@ -93,7 +93,7 @@ def sample(model: nn.Module, prompt: torch.Tensor, length: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small transformer on a text file.")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own help texts)")
-    parser.add_argument("--steps", type=int, default=1500, help="(default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=1100, help="(default: %(default)s)")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"--steps has to be at least 1, not {args.steps}")
@@ -119,7 +119,7 @@ def main() -> None:
             tqdm.write(f"step {step:5}  validation loss {validate(model, validation):.3f}")
 
     report(0)
-    progress = tqdm(range(1, args.steps + 1), unit="step", disable=True if rank else None)
+    progress = tqdm(range(1, args.steps + 1), unit="step", mininterval=0.5, disable=rank != 0)
     for step in progress:
         loss = loss_on(model, training, BATCH, random)
         optimizer.zero_grad()
