@@ -1,4 +1,4 @@
-"""The time from launch to the first collective on 4 ranks, and what the entry point adds to imports.
+"""The time from launch to the first collective on 4 ranks, and the cost of the entry point.
 
 python benchmarks/start.py
 """
@@ -25,7 +25,7 @@ print("at", time.perf_counter() - start)
 """
 LAUNCHERS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"],
-    "lockstep run": [sys.executable, "-c", "from lockstep_cli.main import main; main()", "run"],
+    "lockstep run": [sys.executable, "-m", "lockstep_cli.main", "run"],
 }
 
 

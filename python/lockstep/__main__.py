@@ -1,7 +1,6 @@
-"""python -m lockstep."""
+"""python -m lockstep. The launcher has to start before PyTorch is imported, so it starts anew."""
 
+import os
 import sys
 
-from lockstep_cli.main import main
-
-sys.exit(main())
+os.execv(sys.executable, [sys.executable, "-m", "lockstep_cli.main", *sys.argv[1:]])

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import cores
 
-#: Flags that only PyTorch's elastic agent needs. A job on one host ignores them.
+#: Flags that go to PyTorch's elastic agent as they are, if the job is handed over to it.
 AGENT_FLAGS = {
     "node-rank": "this host's number, from 0",
     "master-addr": "the address of host 0",
@@ -19,6 +19,10 @@ AGENT_FLAGS = {
     "rdzv-conf": "further KEY=VALUE settings of the rendezvous",
     "local-addr": "the address at which the other hosts reach this one",
     "monitor-interval": "seconds between the agent's looks at the ranks",
+    "start-method": "spawn, fork or forkserver",
+    "tee": "which streams to log and show, as in torchrun",
+    "redirects": "which streams only to log, as in torchrun",
+    "local-ranks-filter": "the ranks whose output to show, as in torchrun",
 }
 MAX_RANKS = 256
 
@@ -66,12 +70,20 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     _flag(run, "role", default="default", metavar="NAME", help="becomes ROLE_NAME")
     _flag(run, "standalone", **switch, help="accepted as in torchrun: one host is the default")
     agent = run.add_argument_group(
-        "elastic agent", "Several hosts, or restarts, are handed over to PyTorch's elastic agent."
+        "elastic agent",
+        "Several hosts, restarts, --redirects and --local-ranks-filter hand the job over to "
+        "PyTorch's elastic agent. Otherwise these flags are not needed, and are ignored.",
     )
     _flag(agent, "nnodes", default="1", metavar="N", help="the number of hosts, or MIN:MAX")
     _flag(agent, "max-restarts", type=int, default=0, metavar="N", help="restarts after a failure")
     for name, meaning in AGENT_FLAGS.items():
-        _flag(agent, name, metavar="X", help=meaning)
+        _flag(
+            agent,
+            name,
+            *{"tee": ["-t"], "redirects": ["-r"]}.get(name, []),
+            metavar="X",
+            help=meaning,
+        )
     run.add_argument(
         "command",
         nargs=argparse.REMAINDER,
@@ -114,3 +126,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from dataclasses import asdict, dataclass
 from typing import IO
 
@@ -37,19 +38,17 @@ class Outcome:
         self.ended = status is not None
         if self.report or self.terminated:
             return
+        # A process is reported some time after it has died, and its peers may be quicker.
+        ended_at = time.monotonic() - 0.2
         file = self.reports.fileno()
         line = os.pread(file, os.fstat(file).st_size, 0)
         if line.endswith(b"\n"):
             self.report = Report(**json.loads(line))
         elif status and status < 0:
             cause = f"signal {-status} ({signal.strsignal(-status)})"
-            self.report = Report(_UNANNOUNCED, 128 - status, f"{{ranks}} ended by {cause}")
+            self.report = Report(ended_at, 128 - status, f"{{ranks}} ended by {cause}")
         elif status:
-            self.report = Report(_UNANNOUNCED, status, f"{{ranks}} exited with status {status}")
-
-
-#: A rank that vanishes has failed before any other can say so.
-_UNANNOUNCED = 0.0
+            self.report = Report(ended_at, status, f"{{ranks}} exited with status {status}")
 
 
 def explain(outcomes: list[Outcome]) -> tuple[str, int]:

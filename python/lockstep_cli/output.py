@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import os
 import re
+import select
 import selectors
 import struct
 import termios
@@ -138,7 +139,9 @@ class Relay:
         data = memoryview(rendered.encode("utf-8", "surrogateescape"))
         try:
             while data:
-                data = data[os.write(source.stream, data) :]
+                select.select([], [source.stream], [])  # it may be non-blocking
+                with contextlib.suppress(BlockingIOError):
+                    data = data[os.write(source.stream, data) :]
         except OSError:
             return False
         return True

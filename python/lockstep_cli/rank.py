@@ -8,11 +8,16 @@ import signal
 import sys
 import time
 import traceback
-from typing import IO, NoReturn, cast
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any, NoReturn, cast
 
 from . import trace
 from .outcome import Report
 from .program import Kind, Program
+
+_OWN_FILES = (__file__, runpy.run_path.__code__.co_filename)
 
 
 def reseed() -> None:
@@ -40,12 +45,7 @@ def run(program: Program, reports: IO[str], events: IO[str] | None = None) -> No
     if events:
         trace.start()
     try:
-        if program.kind == "module":
-            sys.path[0] = os.getcwd()
-            runpy.run_module(program.name, run_name="__main__", alter_sys=True)
-        else:
-            sys.path[0] = os.path.dirname(os.path.realpath(program.name))
-            runpy.run_path(os.path.abspath(program.name), run_name="__main__")
+        _run_as_main(program)
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise
@@ -54,6 +54,20 @@ def run(program: Program, reports: IO[str], events: IO[str] | None = None) -> No
         if events and os.getpid() == pid:
             trace.dump(events)
     sys.exit(0)
+
+
+def _run_as_main(program: Program) -> None:
+    # Not runpy.run_path, whose __main__ ends with the last line: exit handlers could then pickle
+    # none of the script's classes, and files that it left open would never be flushed.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if program.kind == "module":
+        sys.path[0] = os.getcwd()
+        cast("Any", runpy)._run_module_as_main(program.name)
+        return
+    sys.path[0] = os.path.dirname(os.path.realpath(program.name))
+    main.__file__ = path = os.path.abspath(program.name)
+    main.__loader__ = SourceFileLoader("__main__", path)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
 def fail(error: BaseException, reports: IO[str]) -> NoReturn:
@@ -75,9 +89,7 @@ def fail(error: BaseException, reports: IO[str]) -> NoReturn:
 
 def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
-        if frames.tb_frame.f_code.co_name == "<module>":  # the script, which is "__main__" too
-            break
+    while frames and frames.tb_frame.f_code.co_filename in _OWN_FILES:
         frames = frames.tb_next
     if sys.excepthook is not sys.__excepthook__:
         # A hook may log the error, so it runs. What it prints would only repeat the traceback.

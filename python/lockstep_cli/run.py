@@ -18,7 +18,7 @@ from .main import AGENT_FLAGS
 from .outcome import Outcome, explain
 from .output import Relay
 from .program import Program
-from .supervise import SIGNALS, supervise
+from .supervise import SIGNALS, start_guard, supervise
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,7 +27,10 @@ def main(options: argparse.Namespace) -> int:
     chosen = program.find(options.command, module=options.module, no_python=options.no_python)
     os.environ["LOCKSTEP"] = "0" if options.no_swap else "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores.usable() // options.ranks)))
-    if options.nnodes not in ("1", "1:1") or options.max_restarts:
+    one_host = options.nnodes in ("1", "1:1")
+    if not one_host or options.max_restarts or options.redirects or options.local_ranks_filter:
+        # Without an address of its own, the agent would take the same port for every job.
+        options.standalone |= one_host and not (options.master_port or options.rdzv_endpoint)
         _hand_over(chosen, options)
     timeline = trace.open_output(options.trace) if options.trace else None
     logs = _open_logs(options.log_dir, options.ranks)
@@ -38,7 +41,7 @@ def main(options: argparse.Namespace) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     from lockstep import _start, _summary  # noqa: PLC0415
 
-    _lockstep_autoload.on_torch_import()  # again, in case PyTorch was imported before
+    _lockstep_autoload.on_torch_import()  # again, in case PyTorch's autoloading is disabled
     _summary.begin(swapped=False)
     if early := signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0):
         sys.last_value = KeyboardInterrupt()
@@ -63,21 +66,27 @@ def main(options: argparse.Namespace) -> int:
         outcome.pid = pid
         outcomes.append(outcome)
 
+    guard = start_guard(outcomes)
     # Threads start only now, after the last fork.
     store = _start.serve_store(listener)
     if relay:
         relay.start()
-    supervise(outcomes)
+    supervise(outcomes, wrapped=chosen.kind == "executable")
     if relay:
         relay.finish()
     del store
 
     if timeline:
         trace.merge({each.rank: each.events for each in outcomes if each.events}, timeline)
+    for each, log in zip(outcomes, logs, strict=True):
+        if log and each.report and each.report.text:
+            log.write(each.report.text.encode(errors="backslashreplace") + b"\n")
     text, status = explain(outcomes)
     sys.stderr.write(text)
     if status:
         sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
+    else:
+        os.write(guard, b"ended well")
     return status
 
 
@@ -135,7 +144,7 @@ def _hand_over(chosen: Program, options: argparse.Namespace) -> NoReturn:
         if (value := getattr(options, name.replace("-", "_"))) is not None:
             flags.append(f"--{name}={value}")
     flags += ["--standalone"] * options.standalone
-    flags += ["--tee=3"] * (options.log_dir is not None or not options.no_tag)
+    flags += ["--tee=3"] * (not (options.tee or options.redirects or options.no_tag))
     flags += {"script": [], "module": ["--module"], "executable": ["--no-python"]}[chosen.kind]
     agent = [sys.executable, "-m", "torch.distributed.run"]
     os.execv(sys.executable, [*agent, *flags, chosen.name, *chosen.args])
@@ -147,6 +156,7 @@ def _become_rank(
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != launcher:
         os._exit(1)
+    os.setsid()
     for stream, descriptor in streams.items():
         os.dup2(descriptor, stream)
         os.close(descriptor)

@@ -108,6 +108,39 @@ def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(tmp_path):
     assert_trained([launch("run", "-n", "2", script(tmp_path, TRAINING, daemon, REPORTING))], 2)
 
 
+def test_a_script_ends_as_it_does_under_python(tmp_path):
+    ending = """
+    import atexit, pickle, threading
+    class Net: pass
+    left_open = open(sys.argv[1], "w")
+    left_open.write("never closed")
+    atexit.register(lambda: print(len(pickle.dumps(Net())) > 0))
+    threading.Timer(3.5, print, ["saved"]).start()
+    raise ValueError("late")
+    """
+    result = launch("run", "--log-dir", tmp_path, script(tmp_path, ending), tmp_path / "data")
+    assert (result.stdout, (tmp_path / "data").read_text()) == ("saved\nTrue\n", "never closed")
+    assert (tmp_path / "rank0.log").read_text().endswith("ValueError: late\n")
+
+
+def test_the_first_executable_to_fail_gives_the_status():
+    assert (
+        launch("run", "-n", "2", "sh", "-c", "[ $RANK = 1 ] && exit 7; sleep 1; exit 1").returncode
+        == 7
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_what_a_rank_has_started_dies_with_the_launcher(number):
+    process = start(
+        [*LOCKSTEP, "run", "-n", "2", "--no-tag", "sh", "-c", "sleep 99 & echo $!; wait"]
+    )
+    pids = [int(process.stdout.readline()) for _ in range(2)]
+    process.send_signal(number)
+    finish(process)
+    assert not leftovers(pids)
+
+
 def test_ranks_that_do_not_notice_a_failure_are_ended(tmp_path):
     result = launch(
         "run",
