@@ -12,7 +12,6 @@ from _lockstep_autoload import STORE_PORT
 
 from . import _backend
 from ._environment import LOOPBACK, Place, discover
-from .errors import PeerLostError
 
 
 def init(timeout: timedelta = dist.default_pg_timeout) -> None:
@@ -72,10 +71,7 @@ def _store(address: str, port: int, rank: int, timeout: timedelta) -> dist.Store
     try:
         return dist.TCPStore(LOOPBACK if address == "localhost" else address, port, timeout=timeout)
     except dist.DistError as error:
-        raise PeerLostError(
-            f"rank 0 did not join within {timeout.total_seconds():g} s: nothing answers at "
-            f"{address}:{port}.\nCheck that it was started, and that this is its address."
-        ) from error
+        raise _backend.rank_0_absent(address, port, timeout) from error
 
 
 def _export(place: Place) -> None:

@@ -14,6 +14,9 @@ def install() -> None:
     for module in (torch.nn.parallel, torch.nn.parallel.distributed):
         vars(module)["DistributedDataParallel"] = DistributedDataParallel
     _torch.choose_backends(_backend_for)
+    _torch.skip_the_stores_roll_call(
+        lambda asked: _backend_for(asked) == _backend.NAME, _backend.rank_0_absent
+    )
     _summary.begin(swapped=True)
 
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -60,6 +61,34 @@ def allow_monitored_barrier(backend: str) -> None:
 
     for module in (dist, c10d):
         vars(module)["monitored_barrier"] = monitored_barrier
+
+
+def skip_the_stores_roll_call(
+    is_ours: Callable[[str], bool], rank_0_absent: Callable[..., Exception]
+) -> None:
+    """The store of init_process_group counts the ranks before any backend hears of them, and at its
+    timeout says only how many came. For our backend it does not wait, so that we can say who."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    stock = rendezvous._create_c10d_store
+    latest: list[Any] = []  # outlives its group: a rank that starts again may reach it at any time
+
+    @functools.wraps(stock)
+    def create_store(
+        host: str, port: int, rank: int, size: int, timeout: timedelta, *args: Any, **kwargs: Any
+    ) -> Any:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next((f for f in frames if f.f_code.co_name == "init_process_group"), None)
+        if caller is None or not is_ours(str(caller.f_locals.get("backend"))):
+            return stock(host, port, rank, size, timeout, *args, **kwargs)
+        try:
+            latest[:] = [stock(host, port, rank, None, timeout, *args, **kwargs)]
+        except dist.DistError as error:
+            if rank == 0:
+                raise
+            raise rank_0_absent(host, port, timeout) from error
+        return latest[0]
+
+    rendezvous._create_c10d_store = create_store
 
 
 def choose_backends(choose: Callable[[str], str]) -> None:

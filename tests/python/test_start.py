@@ -1,9 +1,11 @@
 """lockstep.init() under each launcher, and across a real network."""
 
+import functools
 import os
 import resource
 import shutil
 import sys
+import time
 from datetime import timedelta
 
 import pytest
@@ -123,13 +125,29 @@ def test_init_twice_alone_and_with_sruns_variables(layout):
     run(body, layout, backend=None)
 
 
+def test_init_process_group_again_and_again_on_one_port():
+    port = free_port()
+
+    def body(rank, _store):
+        for late in (0, 1, 0, 0):
+            dist.init_process_group("lockstep", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+            dist.barrier()
+            time.sleep(0.1 * (rank == late))  # meanwhile the other reaches the old server
+            dist.destroy_process_group()
+
+    run(body, backend=None, seconds=20)
+
+
 @pytest.mark.parametrize("present", [0, 1])
-def test_init_names_a_rank_that_never_starts(present):
+@pytest.mark.parametrize(
+    "init", [lockstep.init, functools.partial(dist.init_process_group, "lockstep")]
+)
+def test_init_names_a_rank_that_never_starts(present, init):
     def body(_rank, _store):
         os.environ.update(
             RANK=str(present), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()
         )
-        lockstep.init(timedelta(seconds=0.3))
+        init(timeout=timedelta(seconds=0.3))
 
     assert report_of(lockstep.PeerLostError, body, "a", backend=None).startswith(
         f"rank {1 - present} did not join"
