@@ -6,7 +6,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-CPP := $(shell find src include tests/cpp -name '*.[ch]pp')
+CPP := $(shell find src include tests examples benchmarks -name '*.[ch]pp')
 CORES := $(shell nproc)
 # A compiler that reads PyTorch's headers takes about 2 GB.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk '/MemAvailable/ \
@@ -37,7 +37,7 @@ lint: $(VENV)/linters
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DLOCKSTEP_TESTS=ON \
+	$(VENV)/bin/cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DLOCKSTEP_TESTS=ON -DLOCKSTEP_PYTHON=ON \
 	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
 	echo $(filter %.cpp,$(CPP)) | xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy -p build/tidy --quiet
 

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from . import _summary, _torch
 from ._extension import core
-from .errors import PeerLostError
 
 NAME = "lockstep"
 
@@ -26,15 +25,8 @@ _companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakK
 def register() -> None:
     dist.Backend.register_backend(NAME, _create_backend, extended_api=True, devices=["cpu"])
     _torch.allow_monitored_barrier(NAME)
-    _torch.skip_the_stores_roll_call(lambda asked: asked == NAME, rank_0_absent)
+    _torch.skip_the_stores_roll_call(lambda asked: asked == NAME, core.raise_rank_0_absent)
     atexit.register(_leave_jobs)
-
-
-def rank_0_absent(address: str, port: int, timeout: timedelta) -> PeerLostError:
-    return PeerLostError(
-        f"rank 0 did not join within {timeout.total_seconds():g} s: nothing answers at "
-        f"{address}:{port}.\nCheck that it was started, and that this is its address."
-    )
 
 
 def group_behind(group: dist.ProcessGroup) -> Any:
@@ -56,7 +48,7 @@ def _current_world() -> Any:
 
 
 def _join(store: dist.Store, rank: int, ranks: list[int], timeout: timedelta) -> Any:
-    _summary.note_use(ranks[rank])
+    core.note_use(ranks[rank])
     if multiprocessing.parent_process():  # whose forked children skip atexit
         multiprocessing.util.Finalize(None, _leave_jobs, exitpriority=0)
     return core.Job.join(store, rank, ranks, timeout)

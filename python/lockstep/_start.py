@@ -1,17 +1,14 @@
 """lockstep.init()."""
 
-import functools
 import os
 import socket
 from datetime import timedelta
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from _lockstep_autoload import STORE_PORT
-
 from . import _backend
-from ._environment import LOOPBACK, Place, discover
+from ._extension import core
 
 
 def init(timeout: timedelta = dist.default_pg_timeout) -> None:
@@ -26,21 +23,12 @@ def init(timeout: timedelta = dist.default_pg_timeout) -> None:
     """
     if dist.is_initialized():
         return
-    place = discover(os.environ)
-    if place.local_size and "OMP_NUM_THREADS" not in os.environ:
-        share = max(1, (os.cpu_count() or 1) // place.local_size)
-        torch.set_num_threads(min(share, torch.get_num_threads()))
-    store = (
-        _store(place.address, place.port, place.rank, timeout) if place.port else dist.HashStore()
-    )
+    place = core.discover(dict(os.environb))
+    store = core.start(place, timeout)
     dist.init_process_group(
         _backend.NAME, store=store, rank=place.rank, world_size=place.size, timeout=timeout
     )
     _export(place)
-
-
-def listen_on_loopback(port: int = 0) -> socket.socket:
-    return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
 
 
 def serve_store(listener: socket.socket) -> dist.TCPStore:
@@ -51,30 +39,7 @@ def serve_store(listener: socket.socket) -> dist.TCPStore:
     )
 
 
-# A later init() gets the same server, which the other ranks may have reached already.
-@functools.cache
-def _server(address: str, port: int) -> dist.TCPStore:
-    try:
-        if address in (LOOPBACK, "localhost"):
-            return serve_store(listen_on_loopback(port))
-        return dist.TCPStore(address, port, is_master=True, wait_for_workers=False)
-    except (OSError, dist.DistNetworkError) as error:
-        raise dist.DistNetworkError(
-            f"rank 0 cannot listen on port {port}. Set MASTER_PORT to a free one for all ranks."
-        ) from error
-
-
-def _store(address: str, port: int, rank: int, timeout: timedelta) -> dist.Store:
-    served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if rank == 0 and not (served and os.environ.get(STORE_PORT, str(port)) == str(port)):
-        return _server(address, port)
-    try:
-        return dist.TCPStore(LOOPBACK if address == "localhost" else address, port, timeout=timeout)
-    except dist.DistError as error:
-        raise _backend.rank_0_absent(address, port, timeout) from error
-
-
-def _export(place: Place) -> None:
+def _export(place: Any) -> None:
     variables = {
         "RANK": place.rank,
         "WORLD_SIZE": place.size,

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from . import _backend, _summary, _torch
+from ._extension import core
 from .parallel import DistributedDataParallel
 
 
@@ -15,7 +16,7 @@ def install() -> None:
         vars(module)["DistributedDataParallel"] = DistributedDataParallel
     _torch.choose_backends(_backend_for)
     _torch.skip_the_stores_roll_call(
-        lambda asked: _backend_for(asked) == _backend.NAME, _backend.rank_0_absent
+        lambda asked: _backend_for(asked) == _backend.NAME, core.raise_rank_0_absent
     )
     _summary.begin(swapped=True)
 

@@ -64,7 +64,7 @@ def allow_monitored_barrier(backend: str) -> None:
 
 
 def skip_the_stores_roll_call(
-    is_ours: Callable[[str], bool], rank_0_absent: Callable[..., Exception]
+    is_ours: Callable[[str], bool], raise_rank_0_absent: Callable[..., None]
 ) -> None:
     """The store of init_process_group counts the ranks before any backend hears of them, and at its
     timeout says only how many came. For our backend it does not wait, so that we can say who."""
@@ -82,10 +82,10 @@ def skip_the_stores_roll_call(
             return stock(host, port, rank, size, timeout, *args, **kwargs)
         try:
             latest[:] = [stock(host, port, rank, None, timeout, *args, **kwargs)]
-        except dist.DistError as error:
-            if rank == 0:
-                raise
-            raise rank_0_absent(host, port, timeout) from error
+        except dist.DistError:
+            if rank != 0:
+                raise_rank_0_absent(host, port, timeout)
+            raise
         return latest[0]
 
     rendezvous._create_c10d_store = create_store

@@ -134,10 +134,8 @@ class DistributedDataParallel(StockInterface):
         """Has `hook(state, bucket)` average the gradients, bucket by bucket, as backward ends."""
         if not callable(hook):
             raise TypeError("Communication hook must be callable.")
-        if self._comm_hooks:
-            raise RuntimeError("register_comm_hook can only be called once on a model.")
-        self._comm_hooks.append((hook, state))
         self._replica.set_comm_hook(state, hook)
+        self._comm_hooks.append((hook, state))
 
     # Flags that users and frameworks assign to.
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ._text import size, table
+from ._extension import core
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,22 +23,4 @@ class Stats:
     verified_round: int | None
 
     def __repr__(self) -> str:
-        slowest = sorted(self.waiting_for.items(), key=lambda item: -item[1])[:3]
-        unused = self.unused_parameters
-        more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
-        verified = {None: "not yet", 0: "at the start"}
-        return table(
-            [
-                ("rounds", self.rounds),
-                ("gradients averaged", size(self.bytes)),
-                *([("  during backward", size(self.early_bytes))] if self.early_bytes else []),
-                ("time reducing", f"{self.reducing_seconds:.3f} s"),
-                ("time waiting", f"{self.waiting_seconds:.3f} s"),
-                *((f"  for rank {rank}", f"{seconds:.3f} s") for rank, seconds in slowest),
-                ("unused parameters", ", ".join(unused[:5]) + more or "none"),
-                (
-                    "replicas verified",
-                    verified.get(self.verified_round, f"after round {self.verified_round}"),
-                ),
-            ]
-        )
+        return str(core.tabulate_stats(*vars(self).values()))

@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import distribution, version
+from importlib.util import find_spec
 from typing import Any
 
 from . import cores
@@ -92,11 +93,27 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     )
 
 
+class _CmakePrefix(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        library = distribution("torch-lockstep").locate_file("lockstep")
+        torch = find_spec("torch")
+        if not (torch and torch.origin):
+            parser.exit(1, "lockstep: PyTorch is not installed\n")
+        print(library, os.path.dirname(torch.origin), sep=";")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lockstep", description="Data-parallel training for PyTorch."
     )
     parser.add_argument("--version", action="version", version=version("torch-lockstep"))
+    parser.add_argument(
+        "--cmake-prefix",
+        action=_CmakePrefix,
+        nargs=0,
+        help="print the CMAKE_PREFIX_PATH that finds Lockstep and its PyTorch",
+    )
     commands = parser.add_subparsers(dest="action", required=True)
 
     summary = "start a program on several ranks"

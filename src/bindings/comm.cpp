@@ -6,15 +6,33 @@
 
 #include "bindings/bindings.hpp"
 #include "comm/backend.hpp"
+#include "comm/start.hpp"
 
 namespace lockstep::bindings {
 
 void bind_comm(py::module_& module) {
   using comm::Group;
   using comm::Job;
+  using comm::Place;
+
+  py::class_<Place>(module, "Place")
+      .def_readonly("rank", &Place::rank)
+      .def_readonly("size", &Place::size)
+      .def_readonly("local_rank", &Place::local_rank)
+      .def_readonly("local_size", &Place::local_size)
+      .def_readonly("address", &Place::address)
+      .def_readonly("port", &Place::port);
+  module.def("discover", &comm::discover);
+  module.def("rank_variables", &comm::rank_variables);
+  module.def("start", &comm::start, WithoutGil());
+  module.def("raise_rank_0_absent", &comm::raise_rank_0_absent);
 
   py::class_<Group, std::shared_ptr<Group>>(module, "Group")
       .def("backend", &comm::make_backend)
+      .def("set_engine",
+           [](Group& group, c10::intrusive_ptr<c10d::Backend> engine, const c10::Device& device) {
+             group.set_engine(std::move(engine), device.type());
+           })
       .def("next_model", &Group::next_model)
       .def_property_readonly("spans_hosts",
                              [](const Group& group) { return group.circle().spans_hosts(); });

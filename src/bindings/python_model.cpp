@@ -3,7 +3,6 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
-#include <map>
 
 namespace lockstep::bindings {
 namespace {
@@ -75,24 +74,15 @@ struct AddressLister {
 };
 
 struct Collector {
-  struct Found {
-    replica::Named named;
-    bool ignored = false;
-  };
-
   void tensor(Table table, py::handle key, py::handle value, bool native) {
     keys.push_back(py::reinterpret_borrow<py::object>(key));
     const std::string name = prefixes.back() + py::str(key).cast<std::string>();
-    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-    // TorchScript holds a tensor in C++ as well. A tied one goes by the least of its names.
-    Found& found =
-        (table == Table::parameters ? parameters : buffers)
-            .try_emplace(tensor.unsafeGetTensorImpl(), Found{{name, tensor, native ? 1U : 2U}})
-            .first->second;
-    found.named.name = std::min(found.named.name, name);
     // PyTorch's own wrapper spells the root module's parameters with a leading dot.
-    found.ignored |= ignored.contains(name) || ignored.contains('.' + name) ||
+    const bool own = ignored.contains(name) || ignored.contains('.' + name) ||
                      py::getattr(value, "_ddp_ignored", py::bool_(false)).cast<bool>();
+    // TorchScript holds a tensor in C++ as well.
+    found.add(table == Table::buffers, {name, THPVariable_Unpack(value.ptr()), native ? 1U : 2U},
+              own);
   }
   bool enter(py::handle key, py::handle child, bool /*native*/) {
     keys.push_back(py::reinterpret_borrow<py::object>(key));
@@ -109,22 +99,10 @@ struct Collector {
     prefixes.pop_back();
   }
 
-  static std::vector<replica::Named> sorted(const std::map<const void*, Found>& all) {
-    std::vector<replica::Named> list;
-    for (const auto& [address, found] : all) {
-      if (!found.ignored) {
-        list.push_back(found.named);
-      }
-    }
-    std::ranges::sort(list, {}, &replica::Named::name);
-    return list;
-  }
-
   py::set ignored;
   std::vector<const void*> path;
   std::vector<std::string> prefixes{""};
-  std::map<const void*, Found> parameters{};
-  std::map<const void*, Found> buffers{};
+  replica::Collection found{};
   std::unordered_set<const void*> modules{};
   std::vector<py::object> keys{};
 };
@@ -160,8 +138,7 @@ std::optional<replica::Contents> PythonModel::rescan() {
   keys_ = std::move(collector.keys);
   modules_ = std::move(collector.modules);
   modules_.insert(module.ptr());
-  return replica::Contents{Collector::sorted(collector.parameters),
-                           Collector::sorted(collector.buffers)};
+  return std::move(collector.found).contents();
 }
 
 bool PythonModel::training() {

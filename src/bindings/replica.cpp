@@ -7,6 +7,7 @@
 
 #include "bindings/bindings.hpp"
 #include "bindings/python_model.hpp"
+#include "replica/summary.hpp"
 
 namespace lockstep::bindings {
 namespace {
@@ -68,8 +69,7 @@ void before_registration(const py::handle& parent, const py::function& newcomers
 
 /// Returns the replicas whose parameters the optimizer holds.
 std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_groups) {
-  std::vector<std::shared_ptr<Replica>> replicas = Replica::all();
-  if (replicas.empty()) {
+  if (Replica::all().empty()) {
     return {};
   }
   std::unordered_set<const void*> stepped;
@@ -89,22 +89,22 @@ std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_g
     }
   }
   const py::gil_scoped_release no_gil;
-  std::erase_if(replicas,
-                [&](const auto& replica) { return !replica->after_step(stepped, rates); });
-  return replicas;
-}
-
-py::dict describe(const replica::Totals& totals) {
-  return py::dict("rounds"_a = totals.rounds, "bytes"_a = totals.bytes,
-                  "reducing_seconds"_a = totals.reducing_seconds,
-                  "waiting_seconds"_a = totals.waiting_seconds);
+  return Replica::after_step_of_all(stepped, rates);
 }
 
 py::dict stats(Replica& replica) {
-  const replica::Stats stats = replica.stats();
-  return py::dict("early_bytes"_a = stats.early_bytes, "waiting_for"_a = stats.waiting_for,
-                  "unused_parameters"_a = stats.unused, "verified_round"_a = stats.verified_round,
-                  **describe(stats));
+  const Stats stats = replica.stats();
+  return py::dict(
+      "rounds"_a = stats.rounds, "bytes"_a = stats.bytes, "early_bytes"_a = stats.early_bytes,
+      "reducing_seconds"_a = stats.reducing_seconds, "waiting_seconds"_a = stats.waiting_seconds,
+      "waiting_for"_a = stats.waiting_for, "unused_parameters"_a = stats.unused_parameters,
+      "verified_round"_a = stats.verified_round);
+}
+
+/// Takes the fields of Stats, in order.
+template <typename... Fields>
+std::string tabulate(Fields... fields) {
+  return watch::concat(Stats{std::move(fields)...});
 }
 
 }  // namespace
@@ -156,7 +156,11 @@ void bind_replica(py::module_& module) {
 
   module.def("before_registration", &before_registration);
   module.def("after_step", &after_step);
-  module.def("process_totals", [] { return describe(replica::process_totals()); });
+  module.def("tabulate_stats",
+             &tabulate<uint64_t, uint64_t, uint64_t, double, double, std::map<int, double>,
+                       std::vector<std::string>, std::optional<uint64_t>>);
+  module.def("note_use", &replica::note_use);
+  module.def("take_summary", &replica::take_summary);
 }
 
 }  // namespace lockstep::bindings

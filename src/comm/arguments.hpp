@@ -46,6 +46,7 @@ class Arguments {
   std::vector<int64_t> counts(const at::Tensor& tensor, const std::vector<int64_t>& splits) const;
 
   watch::Signature signature;
+  c10::DeviceType device = c10::kCPU;
 
  private:
   std::string_view name() const { return signature.operation.text; }

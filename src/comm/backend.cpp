@@ -29,13 +29,39 @@ std::string describe(const shm::Label& label) {
                        ']');
 }
 
+std::vector<int64_t> counts_of(const Tensors& tensors) {
+  std::vector<int64_t> counts(tensors.size());
+  std::ranges::transform(tensors, counts.begin(), &Tensor::numel);
+  return counts;
+}
+
+/// What a call's Work is made of, if it gets one.
+struct Label {
+  Label(OpType type, const char* title, at::ArrayRef<Tensor> inputs, at::ArrayRef<Tensor> outputs)
+      : type(type), title(title), inputs(inputs), outputs(outputs) {}
+
+  OpType type;
+  const char* title;
+  at::ArrayRef<Tensor> inputs;
+  at::ArrayRef<Tensor> outputs;
+};
+
+/// The same call on a device engine.
+auto by_engine(auto method, auto&... arguments) {
+  return [method, &arguments...](c10d::Backend& engine, const auto& options) {
+    return (engine.*method)(arguments..., options);
+  };
+}
+
+enum class Kind : uint8_t { default_group, sub_group, bare };
+
 // Several operations have two names in c10d. The older is overridden: the newer forwards to it.
 class Backend final : public c10d::Backend {
  public:
-  Backend(std::shared_ptr<Group> group, bool default_group)
+  Backend(std::shared_ptr<Group> group, Kind kind)
       : c10d::Backend(group->circle().me, group->circle().size()),
         group_(std::move(group)),
-        default_group_(default_group),
+        kind_(kind),
         options_(c10::make_intrusive<Options>("lockstep", group_->timeout())) {
     init();
   }
@@ -56,7 +82,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     Arguments call = arguments("barrier");
-    return launch(call, options, work(OpType::BARRIER, "lockstep:barrier", {}, {}),
+    return launch(call, options, Label(OpType::BARRIER, "lockstep:barrier", {}, {}),
                   [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
   }
 
@@ -71,10 +97,12 @@ class Backend final : public c10d::Backend {
     const int root = call.rank("src", options.rootRank);
     root == rank_ ? call.inputs(call.only(tensors)) : call.outputs(call.only(tensors));
     call.sizes(tensors);
-    return launch(call, options, work(OpType::BROADCAST, "lockstep:broadcast", tensors, tensors),
-                  [tensor = tensors[0], root](Collectives& ranks, Wait& wait) {
-                    ops::broadcast(ranks, wait, tensor, root);
-                  });
+    return launch(
+        call, options, Label(OpType::BROADCAST, "lockstep:broadcast", tensors, tensors),
+        [tensor = tensors[0], root](Collectives& ranks, Wait& wait) {
+          ops::broadcast(ranks, wait, tensor, root);
+        },
+        by_engine(&c10d::Backend::broadcast, tensors));
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -85,9 +113,10 @@ class Backend final : public c10d::Backend {
     call.outputs(tensors);
     call.sizes(tensors);
     return launch(
-        call, options, work(OpType::ALLREDUCE, "lockstep:all_reduce", tensors, tensors),
+        call, options, Label(OpType::ALLREDUCE, "lockstep:all_reduce", tensors, tensors),
         [tensor = tensors[0], by = reducer(call, options, tensors[0])](
-            Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by); });
+            Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by); },
+        by_engine(&c10d::Backend::allreduce, tensors));
   }
 
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -101,7 +130,7 @@ class Backend final : public c10d::Backend {
     call.signature.sizes = tensor.sizes().vec();
     call.signature.detail = tensor.sparse_dim();
     return launch(call, options,
-                  work(OpType::_ALLREDUCE_SPARSE, "lockstep:sparse_all_reduce", tensors, tensors),
+                  Label(OpType::_ALLREDUCE_SPARSE, "lockstep:sparse_all_reduce", tensors, tensors),
                   [tensor, average](Collectives& ranks, Wait& wait) {
                     const Unrecorded unrecorded;
                     const Tensor sum = ops::sum_sparse(ranks, wait, tensor);
@@ -121,10 +150,11 @@ class Backend final : public c10d::Backend {
     call.outputs(tensors);
     call.sizes(tensors);
     return launch(
-        call, options, work(OpType::ALLREDUCE_COALESCED, "lockstep:all_reduce", tensors, tensors),
+        call, options, Label(OpType::ALLREDUCE_COALESCED, "lockstep:all_reduce", tensors, tensors),
         [tensors, by = reducer(call, options, tensors[0])](Collectives& ranks, Wait& wait) {
           ops::all_reduce_coalesced(ranks, wait, tensors, by);
-        });
+        },
+        by_engine(&c10d::Backend::allreduce_coalesced, tensors));
   }
 
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
@@ -133,9 +163,10 @@ class Backend final : public c10d::Backend {
     keep ? call.outputs(call.only(tensors)) : call.inputs(call.only(tensors));
     call.sizes(tensors);
     return launch(
-        call, options, work(OpType::REDUCE, "lockstep:reduce", tensors, tensors),
+        call, options, Label(OpType::REDUCE, "lockstep:reduce", tensors, tensors),
         [tensor = tensors[0], by = reducer(call, options, tensors[0]), keep](
-            Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by, keep); });
+            Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by, keep); },
+        by_engine(&c10d::Backend::reduce, tensors));
   }
 
   WorkPtr allgather(Lists& lists, Tensors& inputs, const c10d::AllgatherOptions& options) override {
@@ -146,10 +177,12 @@ class Backend final : public c10d::Backend {
     call.one_per_rank(outputs);
     call.sized_like(outputs[rank_], inputs[0]);
     call.sizes(outputs);
-    return launch(call, options, work(OpType::ALLGATHER, "lockstep:all_gather", inputs, outputs),
-                  [input = inputs[0], outputs](Collectives& ranks, Wait& wait) {
-                    ops::all_gather(ranks, wait, input, outputs);
-                  });
+    return launch(
+        call, options, Label(OpType::ALLGATHER, "lockstep:all_gather", inputs, outputs),
+        [input = inputs[0], outputs](Collectives& ranks, Wait& wait) {
+          ops::all_gather(ranks, wait, input, outputs);
+        },
+        by_engine(&c10d::Backend::allgather, lists, inputs));
   }
 
   WorkPtr allgather_coalesced(Lists& lists, Tensors& inputs,
@@ -169,7 +202,7 @@ class Backend final : public c10d::Backend {
     call.sizes(inputs);
     call.one_per_rank(columns[0]);
     return launch(call, options,
-                  work(OpType::ALLGATHER_COALESCED, "lockstep:all_gather", inputs, joined(lists)),
+                  Label(OpType::ALLGATHER_COALESCED, "lockstep:all_gather", inputs, joined(lists)),
                   [inputs, columns](Collectives& ranks, Wait& wait) {
                     for (size_t i = 0; i < inputs.size(); ++i) {
                       ops::all_gather(ranks, wait, inputs[i], columns[i]);
@@ -188,13 +221,14 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override {
     Arguments call = arguments("all_gather_into_tensor");
     call.wholes_and_parts(outputs, inputs, true);
-    return launch(call, options,
-                  work(OpType::_ALLGATHER_BASE, "lockstep:all_gather", inputs, outputs),
-                  [inputs, outputs](Collectives& ranks, Wait& wait) {
-                    for (size_t i = 0; i < inputs.size(); ++i) {
-                      ops::all_gather_single(ranks, wait, inputs[i], outputs[i]);
-                    }
-                  });
+    return launch(
+        call, options, Label(OpType::_ALLGATHER_BASE, "lockstep:all_gather", inputs, outputs),
+        [inputs, outputs](Collectives& ranks, Wait& wait) {
+          for (size_t i = 0; i < inputs.size(); ++i) {
+            ops::all_gather_single(ranks, wait, inputs[i], outputs[i]);
+          }
+        },
+        by_engine(&c10d::Backend::allgather_into_tensor_coalesced, outputs, inputs));
   }
 
   WorkPtr reduce_scatter(Tensors& outputs, Lists& lists,
@@ -206,12 +240,13 @@ class Backend final : public c10d::Backend {
     call.one_per_rank(inputs);
     call.sized_like(outputs[0], inputs[rank_]);
     call.sizes(inputs);
-    return launch(call, options,
-                  work(OpType::REDUCE_SCATTER, "lockstep:reduce_scatter", inputs, outputs),
-                  [inputs, output = outputs[0], by = reducer(call, options, inputs[0])](
-                      Collectives& ranks, Wait& wait) {
-                    ops::reduce_scatter(ranks, wait, inputs, output, by);
-                  });
+    return launch(
+        call, options, Label(OpType::REDUCE_SCATTER, "lockstep:reduce_scatter", inputs, outputs),
+        [inputs, output = outputs[0], by = reducer(call, options, inputs[0])](Collectives& ranks,
+                                                                              Wait& wait) {
+          ops::reduce_scatter(ranks, wait, inputs, output, by);
+        },
+        by_engine(&c10d::Backend::reduce_scatter, outputs, lists));
   }
 
   WorkPtr _reduce_scatter_base(Tensor& output, Tensor& input,
@@ -229,13 +264,15 @@ class Backend final : public c10d::Backend {
     for (const Tensor& input : inputs) {
       by.push_back(reducer(call, options, input));
     }
-    return launch(call, options,
-                  work(OpType::_REDUCE_SCATTER_BASE, "lockstep:reduce_scatter", inputs, outputs),
-                  [inputs, outputs, by](Collectives& ranks, Wait& wait) {
-                    for (size_t i = 0; i < inputs.size(); ++i) {
-                      ops::reduce_scatter_single(ranks, wait, inputs[i], outputs[i], by[i]);
-                    }
-                  });
+    return launch(
+        call, options,
+        Label(OpType::_REDUCE_SCATTER_BASE, "lockstep:reduce_scatter", inputs, outputs),
+        [inputs, outputs, by](Collectives& ranks, Wait& wait) {
+          for (size_t i = 0; i < inputs.size(); ++i) {
+            ops::reduce_scatter_single(ranks, wait, inputs[i], outputs[i], by[i]);
+          }
+        },
+        by_engine(&c10d::Backend::reduce_scatter_tensor_coalesced, outputs, inputs));
   }
 
   WorkPtr gather(Lists& lists, Tensors& inputs, const c10d::GatherOptions& options) override {
@@ -245,10 +282,12 @@ class Backend final : public c10d::Backend {
     call.inputs(call.only(inputs));
     call.outputs(outputs);
     call.sizes(inputs);
-    return launch(call, options, work(OpType::GATHER, "lockstep:gather", inputs, outputs),
-                  [input = inputs[0], outputs, root](Collectives& ranks, Wait& wait) {
-                    ops::gather(ranks, wait, input, outputs, root);
-                  });
+    return launch(
+        call, options, Label(OpType::GATHER, "lockstep:gather", inputs, outputs),
+        [input = inputs[0], outputs, root](Collectives& ranks, Wait& wait) {
+          ops::gather(ranks, wait, input, outputs, root);
+        },
+        by_engine(&c10d::Backend::gather, lists, inputs));
   }
 
   WorkPtr scatter(Tensors& outputs, Lists& lists, const c10d::ScatterOptions& options) override {
@@ -258,10 +297,12 @@ class Backend final : public c10d::Backend {
     call.inputs(inputs);
     call.outputs(call.only(outputs));
     call.sizes(outputs);
-    return launch(call, options, work(OpType::SCATTER, "lockstep:scatter", inputs, outputs),
-                  [inputs, output = outputs[0], root](Collectives& ranks, Wait& wait) {
-                    ops::scatter(ranks, wait, inputs, output, root);
-                  });
+    return launch(
+        call, options, Label(OpType::SCATTER, "lockstep:scatter", inputs, outputs),
+        [inputs, output = outputs[0], root](Collectives& ranks, Wait& wait) {
+          ops::scatter(ranks, wait, inputs, output, root);
+        },
+        by_engine(&c10d::Backend::scatter, outputs, lists));
   }
 
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
@@ -271,10 +312,15 @@ class Backend final : public c10d::Backend {
     call.outputs(outputs);
     call.one_per_rank(inputs);
     call.one_per_rank(outputs);
-    return launch(call, options, work(OpType::ALLTOALL, "lockstep:all_to_all", inputs, outputs),
-                  [&circle = group_->circle(), inputs, outputs](Collectives& ranks, Wait& wait) {
-                    ops::all_to_all(ranks, wait, circle, inputs, outputs);
-                  });
+    return launch(
+        call, options, Label(OpType::ALLTOALL, "lockstep:all_to_all", inputs, outputs),
+        [&circle = group_->circle(), inputs, outputs](Collectives& ranks, Wait& wait) {
+          ops::all_to_all(ranks, wait, circle, inputs, outputs);
+        },
+        by_engine(&c10d::Backend::alltoall, outputs, inputs),
+        [&](Collectives& ranks, Wait& wait) {
+          ops::compare_splits(ranks, wait, group_->circle(), counts_of(joined({inputs, outputs})));
+        });
   }
 
   WorkPtr alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_splits,
@@ -283,25 +329,33 @@ class Backend final : public c10d::Backend {
     Arguments call = arguments("all_to_all_single");
     call.inputs(input);
     call.outputs(output);
+    const std::vector<int64_t> sent = call.counts(input, input_splits);
+    const std::vector<int64_t> received = call.counts(output, output_splits);
     return launch(
-        call, options, work(OpType::ALLTOALL_BASE, "lockstep:all_to_all", input, {output}),
-        [&circle = group_->circle(), input, output, sent = call.counts(input, input_splits),
-         received = call.counts(output, output_splits)](Collectives& ranks, Wait& wait) {
+        call, options, Label(OpType::ALLTOALL_BASE, "lockstep:all_to_all", input, output),
+        [&circle = group_->circle(), input, output, sent, received](Collectives& ranks,
+                                                                    Wait& wait) {
           ops::all_to_all_single(ranks, wait, circle, input, sent, output, received);
+        },
+        by_engine(&c10d::Backend::alltoall_base, output, input, output_splits, input_splits),
+        [&](Collectives& ranks, Wait& wait) {
+          std::vector<int64_t> counts = sent;
+          counts.insert(counts.end(), received.begin(), received.end());
+          ops::compare_splits(ranks, wait, group_->circle(), std::move(counts));
         });
   }
 
   WorkPtr send(Tensors& tensors, int destination, int tag) override {
     Arguments call = arguments("send");
     call.inputs(call.only(tensors));
-    return post(call, work(OpType::SEND, "lockstep:send", tensors, tensors),
+    return post(call, work({OpType::SEND, "lockstep:send", tensors, tensors}),
                 call.rank("dst", destination), tag);
   }
 
   WorkPtr recv(Tensors& tensors, int source, int tag) override {
     Arguments call = arguments("recv");
     call.outputs(call.only(tensors));
-    return post(call, work(OpType::RECV, "lockstep:recv", tensors, tensors),
+    return post(call, work({OpType::RECV, "lockstep:recv", tensors, tensors}),
                 call.rank("src", source), tag);
   }
 
@@ -309,7 +363,7 @@ class Backend final : public c10d::Backend {
     Arguments call = arguments("recv");
     call.outputs(call.only(tensors));
     call.signature.role = "src";
-    return post(call, work(OpType::RECVANYSOURCE, "lockstep:recvAnySource", tensors, tensors),
+    return post(call, work({OpType::RECVANYSOURCE, "lockstep:recvAnySource", tensors, tensors}),
                 Post::kAnySource, tag);
   }
 
@@ -317,9 +371,9 @@ class Backend final : public c10d::Backend {
   Job& job() const { return *group_->circle().job; }
   Arguments arguments(watch::Word operation) const { return {operation, group_->circle()}; }
 
-  c10::intrusive_ptr<Work> work(OpType type, const char* title, at::ArrayRef<Tensor> inputs,
-                                Tensors outputs) const {
-    return c10::make_intrusive<Work>(rank_, type, title, inputs, std::move(outputs));
+  c10::intrusive_ptr<Work> work(const Label& label) const {
+    return c10::make_intrusive<Work>(rank_, label.type, label.title, label.inputs,
+                                     label.outputs.vec());
   }
 
   Timeout timeout(const auto& options) const {
@@ -332,13 +386,30 @@ class Backend final : public c10d::Backend {
     return reducer;
   }
 
+  template <typename Function, typename Forward, typename Announce = std::nullptr_t>
+  WorkPtr launch(Arguments& call, const auto& options, const Label& label, Function body,
+                 const Forward& forward, const Announce& announce = nullptr) {
+    if (DeviceEngine* engine = group_->engine_for(call.device)) [[unlikely]] {
+      return engine->run(
+          call.signature, timeout(options),
+          [&](c10d::Backend& backend) { return forward(backend, options); }, !options.asyncOp,
+          announce);
+    }
+    return launch(call, options, label, std::move(body));
+  }
+
   template <typename Function>
-  WorkPtr launch(Arguments& call, const auto& options, c10::intrusive_ptr<Work> work,
-                 Function body) {
+  WorkPtr launch(Arguments& call, const auto& options, const Label& label, Function body) {
     const std::shared_ptr<Channel>& channel = group_->calls();
+    c10::intrusive_ptr<Work> work;
+    if (options.asyncOp || kind_ != Kind::bare) {
+      work = this->work(label);
+    }
     if (!options.asyncOp) {
       channel->run(call.signature, timeout(options), body);
-      work->complete(nullptr);
+      if (work) {
+        work->complete(nullptr);
+      }
       return work;
     }
     const auto ticket = std::make_shared<Ticket>();
@@ -395,7 +466,7 @@ class Backend final : public c10d::Backend {
   }
 
   void end(bool drain) {
-    if (default_group_) {
+    if (kind_ == Kind::default_group) {
       job().leave(drain);
     } else {
       job().watch().check_process();
@@ -407,14 +478,19 @@ class Backend final : public c10d::Backend {
   }
 
   std::shared_ptr<Group> group_;
-  bool default_group_;
+  Kind kind_;
   c10::intrusive_ptr<Options> options_;
 };
 
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<Group> group, bool default_group) {
-  return c10::make_intrusive<Backend>(std::move(group), default_group);
+  return c10::make_intrusive<Backend>(std::move(group),
+                                      default_group ? Kind::default_group : Kind::sub_group);
+}
+
+c10::intrusive_ptr<c10d::Backend> make_bare_backend(std::shared_ptr<Group> group) {
+  return c10::make_intrusive<Backend>(std::move(group), Kind::bare);
 }
 
 }  // namespace lockstep::comm

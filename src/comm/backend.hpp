@@ -11,4 +11,8 @@ namespace lockstep::comm {
 /// Shutting the `default_group`'s backend down leaves the job.
 c10::intrusive_ptr<c10d::Backend> make_backend(std::shared_ptr<Group> group, bool default_group);
 
+/// For C++ users, whose blocking collectives give no Work: making one would cost more than the
+/// call.
+c10::intrusive_ptr<c10d::Backend> make_bare_backend(std::shared_ptr<Group> group);
+
 }  // namespace lockstep::comm

@@ -4,6 +4,8 @@
 // they abort the process when ranks disagree on a size.
 #pragma once
 
+#include <c10/util/intrusive_ptr.h>
+
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -12,8 +14,9 @@
 #include <string>
 
 namespace c10d {
+class Backend;
 class Store;
-}
+}  // namespace c10d
 
 namespace lockstep::comm {
 
@@ -60,5 +63,9 @@ class Engine {
 /// Connects all ranks of a job. `prefix` keeps this engine's keys in the store apart.
 std::unique_ptr<Engine> connect_gloo(c10d::Store& store, const std::string& prefix, int rank,
                                      int size, std::chrono::milliseconds timeout);
+
+/// PyTorch's backend as it is.
+c10::intrusive_ptr<c10d::Backend> make_gloo(c10d::Store& store, const std::string& prefix, int rank,
+                                            int size, std::chrono::milliseconds timeout);
 
 }  // namespace lockstep::comm

@@ -165,6 +165,14 @@ class Gloo final : public Engine {
   std::list<std::pair<c10d::Work*, Clock::time_point>> waiting_;
 };
 
+c10::intrusive_ptr<c10d::Backend> connect(
+    c10d::Store& store, const std::string& prefix, int rank, int size,
+    c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> options) {
+  const auto own_keys = c10::make_intrusive<c10d::PrefixStore>(
+      prefix, c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store));
+  return c10::make_intrusive<c10d::ProcessGroupGloo>(own_keys, rank, size, std::move(options));
+}
+
 }  // namespace
 
 std::unique_ptr<Engine> connect_gloo(c10d::Store& store, const std::string& prefix, int rank,
@@ -175,11 +183,13 @@ std::unique_ptr<Engine> connect_gloo(c10d::Store& store, const std::string& pref
   }();
   options->threads = 1;  // they serve collectives only
   const auto devices = static_cast<int>(options->devices.size());
-  const auto own_keys = c10::make_intrusive<c10d::PrefixStore>(
-      prefix, c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store));
-  return std::make_unique<Gloo>(
-      c10::make_intrusive<c10d::ProcessGroupGloo>(own_keys, rank, size, std::move(options)),
-      devices);
+  return std::make_unique<Gloo>(connect(store, prefix, rank, size, std::move(options)), devices);
+}
+
+c10::intrusive_ptr<c10d::Backend> make_gloo(c10d::Store& store, const std::string& prefix, int rank,
+                                            int size, std::chrono::milliseconds timeout) {
+  return connect(store, prefix, rank, size,
+                 c10d::ProcessGroupGloo::Options::create_default(timeout));
 }
 
 }  // namespace lockstep::comm

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "comm/channel.hpp"
+#include "comm/device_engine.hpp"
 #include "comm/messenger.hpp"
 
 namespace lockstep::comm {
@@ -32,6 +33,16 @@ class Group {
   Channel& rounds() const { return *rounds_; }
   const std::shared_ptr<Messenger>& messenger() const { return messenger_; }
 
+  /// Call before the group is used.
+  void set_engine(c10::intrusive_ptr<c10d::Backend> backend, c10::DeviceType device) {
+    TORCH_CHECK(!engine_, "this group has an engine already");
+    engine_ = shm::make_process_local<DeviceEngine>(circle().derive(3), std::move(backend), device);
+  }
+  /// Null if such tensors travel through the host's channels.
+  DeviceEngine* engine_for(c10::DeviceType device) const {
+    return engine_ && engine_->device() == device ? engine_.get() : nullptr;
+  }
+
   /// Numbers the models that are wrapped on this group, from 1.
   uint64_t next_model() { return ++models_; }
 
@@ -51,6 +62,9 @@ class Group {
     calls_->close();
     rounds_->close();
     messenger_->close();
+    if (engine_) {
+      engine_->channel().close();
+    }
   }
   bool closed() const { return closed_; }
 
@@ -62,6 +76,7 @@ class Group {
   std::shared_ptr<Channel> calls_;
   std::shared_ptr<Channel> rounds_;
   std::shared_ptr<Messenger> messenger_;
+  std::shared_ptr<DeviceEngine> engine_;
 };
 
 }  // namespace lockstep::comm

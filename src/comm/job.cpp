@@ -39,6 +39,7 @@ Job::Job(c10d::Store& store, int rank, std::vector<int> global_ranks, watch::Tim
   const auto size = static_cast<int>(global_ranks.size());
   Rendezvous rendezvous(store, rank, std::move(global_ranks), timeout);
   const std::vector<watch::Member>& members = rendezvous.members();
+  id_ = rendezvous.prefix();
   arena_ = rendezvous.arena();
   if (std::ranges::max(members, {}, &watch::Member::host).host > 0) {
     engine_ = connect_gloo(store, rendezvous.prefix() + "data", rank, size, timeout);

@@ -32,6 +32,8 @@ class Job : public std::enable_shared_from_this<Job> {
   Job& operator=(const Job&) = delete;
   ~Job();
 
+  /// Equal on all ranks, and unlike any earlier job's.
+  const std::string& id() const { return id_; }
   watch::Watch& watch() const { return *watch_; }
   const std::shared_ptr<shm::Arena>& arena() const { return arena_; }
   Helpers& helpers() { return helpers_; }
@@ -57,6 +59,7 @@ class Job : public std::enable_shared_from_this<Job> {
   std::vector<std::shared_ptr<Group>> open_groups();
 
   unsigned fork_depth_ = shm::fork_depth();
+  std::string id_;
   std::shared_ptr<shm::Arena> arena_;
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Gossip> gossip_;

@@ -39,26 +39,15 @@ std::vector<Bytes> split(const Bytes& whole, at::IntArrayRef counts, size_t elem
 void exchange_uneven(shm::Collectives& ranks, Wait& call, const Circle& circle,
                      const std::vector<Bytes>& inputs, const std::vector<Bytes>& outputs,
                      size_t element) {
-  const auto size = static_cast<size_t>(ranks.size());
-  std::vector<size_t> own(2 * size);
-  std::ranges::transform(inputs, own.begin(), &Bytes::size);
-  std::ranges::transform(outputs, own.begin() + ranks.size(), &Bytes::size);
-  const std::vector<size_t> all = ops::gather_values(ranks, call, std::move(own));
-  shm::Traffic traffic{[&](int from, int to) { return all[2 * size * from + to]; }, 0};
-  for (int from = 0; from < ranks.size(); ++from) {
-    for (int to = 0; to < ranks.size(); ++to) {
-      const size_t sent = traffic.bytes(from, to);
-      traffic.longest = std::max(traffic.longest, sent);
-      if (const size_t expected = all[2 * size * to + size + from]; sent != expected) {
-        call.mismatched(
-            watch::concat("Rank ", circle.global_rank(from), " sends ", sent / element,
-                          " elements to rank ", circle.global_rank(to), ", which expects ",
-                          expected / element, ". Exchange the split sizes first."),
-            {});
-      }
+  std::vector<int64_t> own;
+  for (const std::vector<Bytes>* list : {&inputs, &outputs}) {
+    for (const Bytes& part : *list) {
+      own.push_back(static_cast<int64_t>(part.size() / element));
     }
   }
-  ranks.all_to_all(call, inputs, outputs, traffic);
+  const std::vector<int64_t> all = ops::compare_splits(ranks, call, circle, std::move(own));
+  const auto bytes = [&](int from, int to) { return all[2 * ranks.size() * from + to] * element; };
+  ranks.all_to_all(call, inputs, outputs, {bytes, std::ranges::max(all) * element});
 }
 
 }  // namespace
@@ -85,6 +74,25 @@ namespace ops {
 
 std::vector<Bytes> split_evenly(const Bytes& whole, const Collectives& ranks) {
   return split(whole, std::vector<int64_t>(ranks.size(), 1), whole.size() / ranks.size());
+}
+
+std::vector<int64_t> compare_splits(Collectives& ranks, Wait& call, const Circle& circle,
+                                    std::vector<int64_t> own) {
+  const int size = ranks.size();
+  std::vector<int64_t> all = gather_values(ranks, call, std::move(own));
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      const int64_t sent = all[2 * size * from + to];
+      if (const int64_t expected = all[2 * size * to + size + from]; sent != expected) {
+        call.mismatched(
+            watch::concat("Rank ", circle.global_rank(from), " sends ", sent, " elements to rank ",
+                          circle.global_rank(to), ", which expects ", expected,
+                          ". Exchange the split sizes first."),
+            {});
+      }
+    }
+  }
+  return all;
 }
 
 std::vector<std::string> gather_strings(Collectives& ranks, Wait& call, std::string own) {

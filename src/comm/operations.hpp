@@ -56,6 +56,9 @@ void scatter(Collectives& ranks, Wait& call, Tensors inputs, const at::Tensor& o
 
 // The signature cannot cover these sizes, which only sender and receiver know. So the ranks first
 // show each other all of them.
+/// `own` counts the elements for each rank, and then those from each. Returns all ranks' lists.
+std::vector<int64_t> compare_splits(Collectives& ranks, Wait& call, const Circle& circle,
+                                    std::vector<int64_t> own);
 void all_to_all(Collectives& ranks, Wait& call, const Circle& circle, Tensors inputs,
                 Tensors outputs);
 /// The counts are of elements.

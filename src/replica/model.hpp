@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,6 +23,22 @@ struct Named {
 struct Contents {
   std::vector<Named> parameters;
   std::vector<Named> buffers;
+};
+
+/// Makes Contents of a module's tensors, taken in any order. A tied one goes by its least name.
+class Collection {
+ public:
+  void add(bool buffer, const Named& named, bool ignored);
+  Contents contents() &&;
+
+ private:
+  struct Found {
+    Named named;
+    bool ignored = false;
+  };
+
+  std::map<const void*, Found> parameters_;
+  std::map<const void*, Found> buffers_;
 };
 
 class Model {

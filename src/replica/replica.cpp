@@ -98,6 +98,11 @@ void Replica::expect(const at::Tensor& parameter) {
   }
 }
 
+void Replica::set_comm_hook(std::shared_ptr<c10d::CommHookInterface> hook) {
+  TORCH_CHECK(!hook_, "register_comm_hook can only be called once on a model.");
+  hook_ = std::move(hook);
+}
+
 void Replica::forget_group() {
   const std::scoped_lock lock(mutex_);
   early_.reset();
@@ -108,7 +113,7 @@ Meeting Replica::meet(watch::Word occasion, const std::string& title) {
   if (!group_ || group_->closed()) {
     group_ = model_->group();
     early_.reset();
-    if (group_->circle().spans_hosts()) {
+    if (group_->circle().spans_hosts() && group_->engine_for(c10::kCPU) == nullptr) {
       early_.emplace(
           options_.bucket_bytes.empty() ? std::vector{kEarlyBucket} : options_.bucket_bytes,
           options_.name);
@@ -210,6 +215,13 @@ void Replica::verify(bool buffers) {
   compare_in_full("verify() of", buffers, false);
 }
 
+std::vector<std::shared_ptr<Replica>> Replica::after_step_of_all(
+    const std::unordered_set<const void*>& stepped, const std::vector<double>& rates) {
+  std::vector<std::shared_ptr<Replica>> replicas = all();
+  std::erase_if(replicas, [&](const auto& each) { return !each->after_step(stepped, rates); });
+  return replicas;
+}
+
 bool Replica::after_step(const std::unordered_set<const void*>& stepped,
                          std::vector<double> rates) {
   // Another model's step must not wait for this one's round, and nor must one inside its hook.
@@ -244,7 +256,7 @@ Stats Replica::stats() {
   Stats stats = stats_;
   for (const std::weak_ptr<Parameter>& unused : unused_) {
     if (const auto parameter = unused.lock()) {
-      stats.unused.push_back(parameter->name);
+      stats.unused_parameters.push_back(parameter->name);
     }
   }
   return stats;

@@ -10,10 +10,10 @@
 #include <unordered_set>
 #include <vector>
 
+#include "lockstep/stats.hpp"
 #include "replica/buckets.hpp"
 #include "replica/comm_hook.hpp"
 #include "replica/fingerprint.hpp"
-#include "replica/stats.hpp"
 #include "replica/values.hpp"
 
 namespace lockstep::replica {
@@ -22,6 +22,10 @@ struct Options {
   std::string name;  // of the model, for reports
   bool sync_buffers = true;
   std::vector<size_t> bucket_bytes{};  // the last holds for all further buckets; empty for defaults
+  // Whether there is a wrapper's forward pass. If so, a backward pass that bypasses it in eval()
+  // mode is analysis, which one rank may do alone. If not, nothing tells that from training.
+  bool sees_forward = true;
+  std::source_location site{};  // of a C++ user's rounds
 };
 
 /// How the ranks know a model: the how-manieth wrapped on its group, or a copy of that.
@@ -62,7 +66,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   void set_syncing(bool syncing) { syncing_ = syncing; }
   bool syncing() const override { return syncing_; }
   void set_sync_buffers(bool sync) { options_.sync_buffers = sync; }
-  void set_comm_hook(std::shared_ptr<c10d::CommHookInterface> hook) { hook_ = std::move(hook); }
+  void set_comm_hook(std::shared_ptr<c10d::CommHookInterface> hook);
 
   /// Call for each model in the order in which joined ranks will shadow them. A round in which some
   /// ranks have joined divides by all ranks, or else by the active ones.
@@ -72,9 +76,10 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   /// Communicates. Gives all ranks the model of one that ran until the `last` round.
   void end_join(bool last);
 
-  /// An optimizer has stepped these tensors, which need not be this replica's. Communicates if it
-  /// stepped on gradients that were never averaged. Returns whether any was this replica's.
-  bool after_step(const std::unordered_set<const void*>& stepped, std::vector<double> rates);
+  /// An optimizer has stepped these tensors. Communicates if it stepped on gradients that were
+  /// never averaged. Returns the replicas that hold any of them.
+  static std::vector<std::shared_ptr<Replica>> after_step_of_all(
+      const std::unordered_set<const void*>& stepped, const std::vector<double>& rates);
   /// Communicates. Throws unless all ranks have the same parameters, and buffers if asked.
   void verify(bool buffers);
 
@@ -93,6 +98,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   void close_round() override { round(false); }
   void after_all_rounds() override;
 
+  bool after_step(const std::unordered_set<const void*>& stepped, std::vector<double> rates);
   void rescan();
   Meeting meet(watch::Word occasion, const std::string& title);
   /// Checks the models' structure. Returns whether the buffers' is the same too.

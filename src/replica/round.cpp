@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "replica/replica.hpp"
+#include "replica/summary.hpp"
 #include "watch/trace.hpp"
 
 namespace lockstep::replica {
@@ -15,18 +16,7 @@ using Seconds = std::chrono::duration<double>;
 /// As PyTorch's own wrapper, for which hooks are tuned.
 constexpr size_t kHookBucket = size_t{25} << 20;
 
-struct SharedTotals {
-  std::mutex mutex;
-  Totals totals;
-};
-SharedTotals process;
-
 }  // namespace
-
-Totals process_totals() {
-  const std::scoped_lock lock(process.mutex);
-  return process.totals;
-}
 
 /// What each rank says when a round closes. In a steady run that is all but the gradients.
 struct Replica::Opening {
@@ -50,8 +40,7 @@ void Replica::on_gradient(Parameter& parameter) {
     return;
   }
   if (pass != enlisted_pass_) {
-    // In eval() mode, a pass through the bare module is analysis, which one rank may do alone.
-    if (pass != wrapped_pass_ && forwards_ == 0 &&
+    if (options_.sees_forward && pass != wrapped_pass_ && forwards_ == 0 &&
         (pass == declined_pass_ || !model_->training())) {
       declined_pass_ = pass;
       return;
@@ -112,6 +101,7 @@ std::vector<Claim> Replica::own_claims(bool joined) {
 
 void Replica::round(bool joined) {
   RECORD_USER_SCOPE("lockstep:round");
+  const watch::CallSite site(joined ? watch::CallSite::current() : options_.site);
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
   const Clock::time_point start = Clock::now();
@@ -210,7 +200,7 @@ void Replica::reduce(Meeting& meeting, const std::vector<Claim>& claims,
 void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
                       const std::vector<Opening>& openings, Clock::time_point start,
                       double waiting_seconds) {
-  Totals round{.rounds = 1};
+  Stats round;
   std::unique_lock notes(notes_mutex_);
   unused_.clear();
   for (size_t index = 0; index < claims.size(); ++index) {
@@ -228,14 +218,12 @@ void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
     stats_.waiting_for[meeting.circle().global_rank(last)] += waiting_seconds;
   }
   round.reducing_seconds = Seconds(Clock::now() - start).count() - round.waiting_seconds;
-  stats_.add(round);
+  count_round(stats_, round);
   notes.unlock();
   meeting.circle().job->watch().count_round(round.waiting_seconds);
   if (watch::trace::enabled) {
     watch::trace::record(meeting.signature().title, meeting.circle().title, start);
   }
-  const std::scoped_lock lock(process.mutex);
-  process.totals.add(round);
 }
 
 }  // namespace lockstep::replica

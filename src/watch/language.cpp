@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "lockstep/errors.hpp"
+#include "watch/text.hpp"
 
 namespace lockstep::watch {
 namespace {
@@ -14,6 +15,24 @@ std::atomic<const Language*>& installed() {
 }
 
 }  // namespace
+
+std::string Language::call_site() const {
+  const std::source_location site = CallSite::current();
+  if (site.line() == 0) {
+    return {};
+  }
+  const std::string_view file = site.file_name();
+  // Such as "void Trainer::fit(int)", or "main()::<lambda()>".
+  std::string_view function = site.function_name();
+  for (const std::string_view anonymous : {"{anonymous}::", "(anonymous namespace)::"}) {
+    if (const size_t at = function.find(anonymous); at < function.find_first_of("(<") + 1) {
+      function.remove_prefix(at + anonymous.size());
+    }
+  }
+  function = function.substr(0, function.find('('));
+  return printable(concat(file.substr(file.rfind('/') + 1), ':', site.line(), " in ",
+                          function.substr(function.rfind(' ') + 1)));
+}
 
 void Language::raise(const Failure& failure) const {
   switch (failure.fault) {

@@ -13,7 +13,7 @@ constexpr const char* kSameOrder =
     "\nEvery rank of a group has to make the same collective calls in the same order.";
 constexpr const char* kUseJoin =
     " If ranks have different numbers of batches, put the training loop inside `with "
-    "model.join():`.";
+    "model.join():`, or lockstep::join() in C++.";
 
 std::string name(const Snapshot& snapshot, std::vector<int> ranks) {
   for (int& rank : ranks) {

@@ -23,6 +23,19 @@ std::string name_ranks(std::vector<int> ranks) {
   return text;
 }
 
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (size_t at = 0; at < text.size(); ++at) {
+    // In UTF-8, the second block of control characters follows this byte.
+    const bool second = text[at] == '\xc2' && at + 1 < text.size() && (text[at + 1] & 0xe0) == 0x80;
+    const int code = static_cast<unsigned char>(text[second ? ++at : at]);
+    shown += second || code < 0x20 || code == 0x7f
+                 ? concat("\\x", std::hex, std::setw(2), std::setfill('0'), code)
+                 : std::string(1, text[at]);
+  }
+  return shown;
+}
+
 std::string capitalized(std::string text) {
   text[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(text[0])));
   return text;

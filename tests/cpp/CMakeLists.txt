@@ -1,11 +1,4 @@
-find_package(GTest QUIET)
-if(NOT GTest_FOUND)
-  include(FetchContent)
-  FetchContent_Declare(googletest SYSTEM
-    URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
-  set(INSTALL_GTEST OFF)
-  FetchContent_MakeAvailable(googletest)
-endif()
+include(GoogleTest.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(lockstep_tests ${sources})

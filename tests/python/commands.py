@@ -10,6 +10,12 @@ import time
 from pathlib import Path
 
 LOCKSTEP = [str(Path(sys.executable).with_name("lockstep"))]
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
 PRELUDE = """
 import os, signal, sys, time
 import torch, torch.distributed as dist, lockstep

@@ -8,6 +8,7 @@ import functools
 import inspect
 import multiprocessing.connection
 import os
+import socket
 import time
 import traceback
 from dataclasses import dataclass, replace
@@ -62,7 +63,7 @@ def outcomes(
     context = multiprocessing.get_context("fork")
     processes, pipes = [], []
     try:
-        with _start.listen_on_loopback() as listener:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(len(layout)):
                 receive, send = context.Pipe(duplex=False)
                 arguments = (body, rank, layout, listener, send, backend, timeout, before)

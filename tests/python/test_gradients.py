@@ -425,6 +425,7 @@ def test_copies_and_pickles_train(rank):
 
 @in_pairs
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
 def test_torchscript(rank):
     model = wrap(torch.jit.script(mlp(nn.BatchNorm1d(7))))
     one_pass(model, rank)

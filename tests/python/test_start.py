@@ -8,6 +8,7 @@ import sys
 import time
 from datetime import timedelta
 
+import commands
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,8 +19,9 @@ from ranks import report_of, run, wrap
 from torch import nn
 
 import lockstep
-from lockstep._environment import discover, first_host
+from lockstep._extension import core
 
+discover = core.discover
 ADDRESS = {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}
 SRUN = {
     "SLURM_JOB_ID": "77",
@@ -76,7 +78,7 @@ def test_slurm_steps_get_ports_of_their_own():
     ],
 )
 def test_node_lists(node_list, host):
-    assert first_host(node_list) == host
+    assert discover({**SRUN, "SLURM_STEP_NODELIST": node_list}).address == host
 
 
 @pytest.mark.parametrize(
@@ -172,14 +174,8 @@ def test_torchrun(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
 def test_mpirun(tmp_path):
-    open_mpi = {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        "OMPI_MCA_rmaps_base_oversubscribe": "1",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-    }
     command = ["mpirun", "-n", "2", sys.executable, script(tmp_path, TRAINING, REPORTING)]
-    assert_trained([finish(start(command, **open_mpi))], 2)
+    assert_trained([finish(start(command, **commands.OPEN_MPI))], 2)
 
 
 @needs_namespaces

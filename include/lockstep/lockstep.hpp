@@ -1,0 +1,7 @@
+// All of Lockstep's C++ API.
+#pragma once
+
+#include "lockstep/errors.hpp"
+#include "lockstep/group.hpp"
+#include "lockstep/parallel.hpp"
+#include "lockstep/stats.hpp"
