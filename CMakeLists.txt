@@ -53,6 +53,7 @@ if(LOCKSTEP_TORCH)
   add_library(lockstep SHARED ${torch_sources})
   add_library(lockstep::lockstep ALIAS lockstep)
   target_link_libraries(lockstep PUBLIC lockstep::torch PRIVATE lockstep_base)
+  target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions)
   target_compile_features(lockstep PUBLIC cxx_std_20)
   target_include_directories(lockstep PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

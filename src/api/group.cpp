@@ -6,6 +6,7 @@
 
 #include "api/access.hpp"
 #include "comm/backend.hpp"
+#include "comm/direct.hpp"
 #include "comm/start.hpp"
 #include "replica/summary.hpp"
 
@@ -141,8 +142,10 @@ void Group::broadcast(const at::Tensor& tensor, int root, Site site) const {
 
 void Group::all_reduce(const at::Tensor& tensor, ReduceOp op, Site site) const {
   const CallSite here(site);
-  Tensors tensors{tensor};
-  backend_->allreduce(tensors, blocking(c10d::AllreduceOptions{.reduceOp = op}));
+  if (!comm::all_reduce_directly(*group_, tensor, op)) {
+    Tensors tensors{tensor};
+    backend_->allreduce(tensors, blocking(c10d::AllreduceOptions{.reduceOp = op}));
+  }
 }
 
 c10::intrusive_ptr<c10d::Work> Group::all_reduce_async(const at::Tensor& tensor, ReduceOp op,

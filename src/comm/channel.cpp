@@ -25,36 +25,11 @@ watch::CallId Channel::id(uint64_t number, bool in_background) const {
   return {.role = role, .stream = stream_.id(), .number = number};
 }
 
-uint64_t Channel::issue(const std::shared_ptr<Ticket>& ticket) {
-  stream_.watch().check();  // before the lock, which a forked child may have inherited locked
-  watch::census::note_call();
-  const std::scoped_lock lock(mutex_);
-  stream_.check();
-  const uint64_t number = stream_.issue();
-  if (ticket) {
-    ticket->number = number;
-    queue_.push_back(ticket);
-    last_ticket_ = ticket;
-    schedule();
-  }
-  return number;
-}
-
 void Channel::await_turn(uint64_t number, Wait& wait) {
   help(number);
   doorbell_.wait(
       shm::Patience::crowded(), [&] { return finished_ == number - 1; },
       [&] { wait.waiting_for({}); });
-}
-
-void Channel::finish(uint64_t number) {
-  {
-    const std::scoped_lock lock(mutex_);
-    stream_.finish(number);
-    finished_.store(number, std::memory_order_release);
-    schedule();
-  }
-  doorbell_.ring();
 }
 
 void Channel::abandon(const Signature& signature) {
@@ -77,6 +52,7 @@ std::shared_ptr<Ticket> Channel::take_ticket(uint64_t up_to) {
   }
   std::shared_ptr<Ticket> ticket = std::move(queue_.front());
   queue_.pop_front();
+  --queued_;
   return ticket;
 }
 
@@ -137,7 +113,15 @@ void Channel::execute(Ticket& ticket, bool in_background) {
   doorbell_.ring();
 }
 
-void Channel::submit(const std::shared_ptr<Ticket>& ticket) { issue(ticket); }
+void Channel::submit(const std::shared_ptr<Ticket>& ticket) {
+  stream_.watch().check();  // before the lock, which a forked child may have inherited locked
+  const std::scoped_lock lock(mutex_);
+  ticket->number = issue();
+  queue_.push_back(ticket);
+  ++queued_;
+  last_ticket_ = ticket;
+  schedule();
+}
 
 bool Channel::wait(Ticket& ticket, Timeout limit) {
   if (!ticket.done) {

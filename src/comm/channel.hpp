@@ -51,7 +51,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// Makes a call on this thread.
   template <typename Function>
   void run(const Signature& signature, Timeout timeout, Function&& body) {
-    const uint64_t number = issue(nullptr);
+    const uint64_t number = issue();
     Wait wait(stream_, id(number, false), signature, timeout);
     try {
       if (finished_.load(std::memory_order_acquire) != number - 1) [[unlikely]] {
@@ -80,9 +80,23 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
  private:
   watch::CallId id(uint64_t number, bool in_background) const;
-  uint64_t issue(const std::shared_ptr<Ticket>& ticket);
+  uint64_t issue() {
+    stream_.watch().check();
+    watch::census::note_call();
+    const uint64_t number = stream_.issue();
+    stream_.check();  // after the number, which keeps `close` from freeing the transport
+    return number;
+  }
   void await_turn(uint64_t number, Wait& wait);
-  void finish(uint64_t number);
+  void finish(uint64_t number) {
+    stream_.finish(number);
+    finished_ = number;
+    if (queued_ != 0) [[unlikely]] {  // or else whoever queues the next ticket sees `finished_`
+      const std::scoped_lock lock(mutex_);
+      schedule();
+    }
+    doorbell_.ring();
+  }
   /// Call while handling the exception.
   void abandon(const Signature& signature);
 
@@ -104,6 +118,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::deque<std::shared_ptr<Ticket>> queue_;
   std::weak_ptr<Ticket> last_ticket_;
   bool scheduled_ = false;
+  std::atomic<size_t> queued_{0};
   std::atomic<uint64_t> finished_{0};
   shm::Doorbell doorbell_;
 };

@@ -21,6 +21,8 @@ class Reducer {
   const shm::Reduction& reduction() const { return reduction_; }
   /// What the ranks exchange: integers are averaged as int64, where their sum has room.
   at::ScalarType working_dtype() const { return dtype_; }
+  /// Whether the reduction alone gives the result.
+  bool is_plain() const { return integer_divisor_ == 0; }
   /// Completes the result and writes it back.
   void finish(const Flat& result) const;
 

@@ -45,8 +45,7 @@ shm::Dtype kernel_dtype(at::ScalarType dtype) {
 Flat::Flat(const at::Tensor& tensor, Use use, std::optional<at::ScalarType> dtype)
     : original_(tensor), use_(use) {
   const at::ScalarType wanted = dtype.value_or(tensor.scalar_type());
-  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
-      wanted == tensor.scalar_type()) [[likely]] {
+  if (is_flat(tensor) && wanted == tensor.scalar_type()) [[likely]] {
     return;
   }
   const Unrecorded unrecorded;

@@ -24,6 +24,12 @@ inline shm::Bytes bytes_of(const at::Tensor& tensor) {
   return {tensor.data_ptr(), tensor.nbytes()};
 }
 
+/// Whether the tensor's own memory holds its values, in row-major order.
+inline bool is_flat(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.is_quantized() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
 /// Lets a collective write to any tensor, as if from outside PyTorch: to one that requires
 /// gradients, or that was made in inference mode.
 class Unrecorded {

@@ -15,11 +15,14 @@ inline constexpr std::chrono::milliseconds kTick{10};
 
 /// How long to stay awake before sleeping.
 struct Patience {
+  /// The first spins do not pause, which would add a fifth to the time that a flag takes to arrive.
+  static constexpr unsigned kEagerSpins = 512;
+
   unsigned spins = 0;
   std::chrono::microseconds yielding{0};
 
   /// Every rank has a core: the answer is usually microseconds away, and a futex costs fifty.
-  static constexpr Patience roomy() { return {256, std::chrono::microseconds(3000)}; }
+  static constexpr Patience roomy() { return {kEagerSpins + 256, std::chrono::microseconds(3000)}; }
   /// The thread that we wait for may need this very core.
   static constexpr Patience crowded() { return {0, std::chrono::microseconds(200)}; }
 };
@@ -42,7 +45,9 @@ class Doorbell {
       if (ready()) {
         return;
       }
-      relax();
+      if (spin >= Patience::kEagerSpins) {
+        relax();
+      }
     }
     const Clock::time_point start = Clock::now();
     while (Clock::now() - start < patience.yielding) {

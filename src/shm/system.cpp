@@ -15,7 +15,6 @@ namespace {
 struct ForkState {
   std::mutex mutex;
   std::set<int> descriptors;
-  unsigned depth = 0;
 };
 
 ForkState& fork_state() {
@@ -26,7 +25,7 @@ ForkState& fork_state() {
                      for (const int fd : std::exchange(child.descriptors, {})) {
                        close(fd);
                      }
-                     ++child.depth;
+                     ++forks_above;
                      child.mutex.unlock();
                    });
     return new ForkState;  // never destroyed: threads may outlive static destructors
@@ -34,7 +33,11 @@ ForkState& fork_state() {
   return *state;
 }
 
+[[maybe_unused]] const ForkState& counting_from_the_start = fork_state();
+
 }  // namespace
+
+unsigned forks_above = 0;
 
 void throw_errno(const std::string& action) {
   const int code = errno;
@@ -45,8 +48,6 @@ uint64_t random_id() {
   std::random_device device;
   return std::uniform_int_distribution<uint64_t>()(device);
 }
-
-unsigned fork_depth() { return fork_state().depth; }
 
 Descriptor::Descriptor(int fd, const std::string& action) : fd_(fd) {
   if (fd < 0) {

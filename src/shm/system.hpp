@@ -13,8 +13,9 @@ namespace lockstep::shm {
 /// A number that no other process is likely to draw.
 uint64_t random_id();
 
+extern unsigned forks_above;
 /// Differs between a process and each of its forked descendants. Costs one load.
-unsigned fork_depth();
+inline unsigned fork_depth() { return forks_above; }
 
 /// Like make_shared, but a forked child never destroys the object: the threads, locks and
 /// mappings that its destructor would touch exist only in the parent.

@@ -39,31 +39,35 @@ void Team::prepare(bool bulk) {
   has_bulk_ = bulk;
 }
 
-Team::Flag& Team::flag(int rank) const {
-  const size_t lane = step_ % 2 * ranks_.size() + static_cast<size_t>(rank);
-  return *reinterpret_cast<Flag*>(memory_ + kLine + lane * lane_bytes_);
+inline Team::Slots Team::row(size_t offset, size_t bytes) const {
+  const auto stride = static_cast<ptrdiff_t>(bytes);
+  if (step_ % 2 == 0) {
+    return {memory_ + offset, stride};
+  }
+  return size() == 2 ? Slots{memory_ + offset + bytes, -stride}
+                     : Slots{memory_ + offset + ranks_.size() * bytes, stride};
 }
 
-Team::Slots Team::slots(size_t bytes) {
+inline Team::Slots Team::slots(size_t bytes) {
   const bool bulk = bytes > sizes_.small;
   if (bulk ? !has_bulk_ : memory_ == nullptr) [[unlikely]] {
     prepare(bulk);
   }
-  if (bulk) {
-    return {memory_ + bulk_offset_ + step_ % 2 * ranks_.size() * sizes_.slot, sizes_.slot};
-  }
   // A longer payload keeps off the flag's line, which the others are polling.
   static_assert(sizeof(Flag) + kTiny == kCacheLine);
-  return {reinterpret_cast<std::byte*>(&flag(0)) + (bytes <= kTiny ? sizeof(Flag) : kCacheLine),
-          lane_bytes_};
+  return bulk ? row(bulk_offset_, sizes_.slot)
+              : row(kLine + (bytes <= kTiny ? sizeof(Flag) : kCacheLine), lane_bytes_);
 }
 
 void Team::step(Call& call) {
+  const auto flag = [lanes = row(kLine, lane_bytes_)](int peer) -> Flag& {
+    return *reinterpret_cast<Flag*>(lanes[peer]);
+  };
   flag(rank()).signature = call.signature();
   flag(rank()).step.store(step_, std::memory_order_release);
 
   const auto arrived = [&](int peer) {
-    return flag(peer).step.load(std::memory_order_acquire) == step_;
+    return peer == rank() || flag(peer).step.load(std::memory_order_acquire) == step_;
   };
   int next = 0;
   bool agreed = true;
@@ -72,7 +76,7 @@ void Team::step(Call& call) {
       patience_,
       [&] {
         for (; next < size() && arrived(next); ++next) {
-          agreed &= flag(next).signature == call.signature();
+          agreed &= next == rank() || flag(next).signature == call.signature();
         }
         return next == size();
       },
@@ -126,7 +130,8 @@ void Team::all_gather(Call& call, const Bytes& input, std::span<const Bytes> out
     input.slice(done, length).copy_to(slot[rank()]);
     step(call);
     for (int peer = 0; peer < size(); ++peer) {
-      outputs[peer].slice(done, length).copy_from(slot[peer]);
+      const Bytes output = outputs[peer].slice(done, length);
+      peer == rank() ? output.copy_from(input.slice(done, length)) : output.copy_from(slot[peer]);
     }
     done += length;
   } while (done < longest);
@@ -149,10 +154,9 @@ void Team::all_reduce_whole(Call& call, const Bytes& input, const Bytes& output,
   const Slots slot = slots(input.size());
   input.copy_to(slot[rank()]);
   step(call);
-  for (int peer = 0; peer < size(); ++peer) {
-    sources_[peer] = slot[peer];
-  }
-  output.each([&](std::byte* data, size_t at, size_t n) { reduction(data, sources_, at, n); });
+  output.each([&](std::byte* data, size_t at, size_t length) {
+    reduce_into(data, input.slice(at, length), slot, at, reduction);
+  });
 }
 
 // The data is cut into chunks, and each chunk into one slice per rank. A chunk takes two steps:
@@ -172,11 +176,7 @@ void Team::all_reduce_sliced(Call& call, const Bytes& input, const Bytes& output
   Slots previous{};
   for (size_t index = 0; index <= chunks; ++index) {
     const Slots slot = slots(sizes_.slot);
-    // With two ranks, the result overwrites the other's slice, so each cache line makes one round
-    // trip and not two. With more, the slot's owner could refill it while a third still reads.
-    const auto result_of = [&](int owner) {
-      return (size() == 2 ? previous[1 - owner] : slot[owner]) + place(owner);
-    };
+    const auto result_of = [&](int owner) { return slot[owner] + place(owner); };
     if (index > 0) {
       std::byte* result = result_of(rank());
       reduce_into(result, slice(input, index - 1, rank()), previous, place(rank()), reduction);
@@ -197,8 +197,8 @@ void Team::all_reduce_sliced(Call& call, const Bytes& input, const Bytes& output
   }
 }
 
-void Team::reduce_into(std::byte* target, const Bytes& own, Slots from, size_t offset,
-                       const Reduction& reduction) {
+inline void Team::reduce_into(std::byte* target, const Bytes& own, Slots from, size_t offset,
+                              const Reduction& reduction) {
   own.each([&](std::byte* data, size_t at, size_t length) {
     for (int peer = 0; peer < size(); ++peer) {
       sources_[peer] = peer == rank() ? data : from[peer] + offset + at;

@@ -4,6 +4,10 @@
 // all other flags, and reads the others' slots. Ranks alternate between two slots, and that is all
 // the flow control needed: whoever has seen every flag of a step knows that nobody still reads the
 // step before. Shared memory is therefore bounded, whatever the size of the data.
+//
+// Two ranks swap their two slots instead. Each then writes to the cache lines that it has just
+// read, so a line crosses between the cores once in a step and not twice. For that, no algorithm
+// reads its own slot after the step.
 #pragma once
 
 #include <atomic>
@@ -61,15 +65,16 @@ class Team final : public Collectives {
   /// Every rank's slot for one step.
   struct Slots {
     std::byte* first;
-    size_t stride;
-    std::byte* operator[](int rank) const { return first + static_cast<size_t>(rank) * stride; }
+    ptrdiff_t stride;
+    std::byte* operator[](int rank) const { return first + rank * stride; }
   };
 
+  /// The coming step's, of the slots of this size that begin at `offset`.
+  Slots row(size_t offset, size_t bytes) const;
   /// The slots of the coming step, which hold at least `bytes` each.
   Slots slots(size_t bytes);
-  /// Takes the step: afterwards every rank's slot can be read, until the next one is taken.
+  /// Takes the step: afterwards the other ranks' slots can be read, until the next one is taken.
   void step(Call& call);
-  Flag& flag(int rank) const;
   void prepare(bool bulk);
 
   void all_reduce_whole(Call& call, const Bytes& input, const Bytes& output,

@@ -1,13 +1,8 @@
 #include "watch/signature.hpp"
 
-#include "watch/hash.hpp"
 #include "watch/text.hpp"
 
 namespace lockstep::watch {
-
-uint64_t Signature::hash() const {
-  return Hash(operation.hash, dtype.hash, count, sizes, reduce_op.hash, rank, detail).value();
-}
 
 std::string Signature::describe() const {
   if (!title.empty()) {

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "watch/hash.hpp"
+
 namespace lockstep::watch {
 
 /// A string literal, hashed by the compiler so that comparing signatures costs nothing.
@@ -35,7 +37,9 @@ struct Signature {
   /// For calls that the user did not spell out. Shown in place of the above, and not compared.
   std::string title{};
 
-  uint64_t hash() const;
+  uint64_t hash() const {
+    return Hash(operation.hash, dtype.hash, count, sizes, reduce_op.hash, rank, detail).value();
+  }
   /// Such as "all_reduce(float32[1], SUM)".
   std::string describe() const;
 };

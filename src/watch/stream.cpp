@@ -38,12 +38,7 @@ void Stream::close() {
   }
 }
 
-void Stream::check() const {
-  watch_.check();
-  if (closed_.load(std::memory_order_relaxed)) [[unlikely]] {
-    raise({Fault::closed, group_ + " has been destroyed"});
-  }
-}
+void Stream::refuse() const { raise({Fault::closed, group_ + " has been destroyed"}); }
 
 void Stream::describe(Status& status) const {
   status.streams.push_back(state());

@@ -25,14 +25,10 @@ class Stream {
   const std::string& group() const { return group_; }
   const std::vector<int>& ranks() const { return ranks_; }
 
-  /// Numbers the next collective. The caller serialises this and `finish`.
-  uint64_t issue() {
-    const uint64_t number = issued() + 1;
-    issued_.store(number, std::memory_order_relaxed);
-    return number;
-  }
+  /// Numbers the next collective.
+  uint64_t issue() { return ++issued_; }
   void finish(uint64_t number) { finished_.store(number, std::memory_order_relaxed); }
-  uint64_t issued() const { return issued_.load(std::memory_order_relaxed); }
+  uint64_t issued() const { return issued_; }
 
   /// Lists a send or receive as unfinished, until it is withdrawn.
   using Posting = std::list<CallId>::iterator;
@@ -42,11 +38,17 @@ class Stream {
   /// Tells the others that this rank will make no more calls.
   void close();
   /// Throws if no call can be made.
-  void check() const;
+  void check() const {
+    watch_.check();
+    if (closed_) [[unlikely]] {
+      refuse();
+    }
+  }
 
   void describe(Status& status) const;
 
  private:
+  [[noreturn]] void refuse() const;
   StreamState state() const { return {id_, issued_, finished_, closed_}; }
 
   Watch& watch_;

@@ -113,12 +113,10 @@ void Watch::check_process() const {
   }
 }
 
-void Watch::check() const {
+void Watch::refuse() const {
   check_process();
-  if (!healthy()) [[unlikely]] {
-    raise(board_.failed() ? board_.failure()
-                          : Failure{Fault::closed, "the process group has been destroyed"});
-  }
+  raise(board_.failed() ? board_.failure()
+                        : Failure{Fault::closed, "the process group has been destroyed"});
 }
 
 void Watch::fail(const Failure& failure) {

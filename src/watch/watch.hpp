@@ -34,7 +34,11 @@ class Watch {
 
   bool healthy() const { return !board_.failed() && !leaving_.load(std::memory_order_relaxed); }
   /// Throws if the job has failed, or if this process is not, or no longer, part of it.
-  void check() const;
+  void check() const {
+    if (fork_depth_ != shm::fork_depth() || !healthy()) [[unlikely]] {
+      refuse();
+    }
+  }
   /// Throws in a forked child, which has none of the shared memory.
   void check_process() const;
   /// Fails the whole job: every call of every rank raises this, now and from now on.
@@ -56,6 +60,7 @@ class Watch {
   friend class Stream;
   friend class Wait;
 
+  [[noreturn]] void refuse() const;
   void run();
   Status status();
 
