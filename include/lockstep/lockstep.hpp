@@ -4,4 +4,5 @@
 #include "lockstep/errors.hpp"
 #include "lockstep/group.hpp"
 #include "lockstep/parallel.hpp"
+#include "lockstep/sharded.hpp"
 #include "lockstep/stats.hpp"

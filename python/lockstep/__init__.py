@@ -13,6 +13,7 @@ from ._start import init
 from .batch_norm import SyncBatchNorm
 from .errors import DeadlockError, DivergenceError, MismatchError, PeerLostError
 from .parallel import DistributedDataParallel, verify
+from .sharded import ShardedOptimizer
 from .stats import Stats
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "DivergenceError",
     "MismatchError",
     "PeerLostError",
+    "ShardedOptimizer",
     "Stats",
     "SyncBatchNorm",
     "init",

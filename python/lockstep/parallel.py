@@ -285,12 +285,16 @@ def verify(model: nn.Module, *, buffers: bool = False) -> None:
     Raises:
         DivergenceError: on every rank, if any bit differs.
     """
+    wrapper_of(model, "verify()")._replica.verify(buffers)
+
+
+def wrapper_of(model: nn.Module, caller: str) -> DistributedDataParallel:
     wrapper = getattr(model, "_orig_mod", model)
     if not isinstance(wrapper, DistributedDataParallel):
         raise TypeError(
-            f"verify() takes a lockstep.DistributedDataParallel, not a {type(model).__qualname__}."
+            f"{caller} takes a lockstep.DistributedDataParallel, not a {type(model).__qualname__}."
         )
-    wrapper._replica.verify(buffers)
+    return wrapper
 
 
 def _from_stock(state: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@
 
 #include "bindings/bindings.hpp"
 #include "bindings/python_model.hpp"
+#include "replica/shards.hpp"
 #include "replica/summary.hpp"
 
 namespace lockstep::bindings {
@@ -67,19 +68,9 @@ void before_registration(const py::handle& parent, const py::function& newcomers
   }
 }
 
-/// Returns the replicas whose parameters the optimizer holds.
-std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_groups) {
-  if (Replica::all().empty()) {
-    return {};
-  }
-  std::unordered_set<const void*> stepped;
+std::vector<double> rates_of(const py::iterable& parameter_groups) {
   std::vector<double> rates;
   for (const py::handle group : parameter_groups) {
-    for (const py::handle parameter : group["params"]) {
-      if (THPVariable_Check(parameter.ptr())) {
-        stepped.insert(THPVariable_Unpack(parameter.ptr()).unsafeGetTensorImpl());
-      }
-    }
     const py::object rate = group.attr("get")("lr");
     if (THPVariable_Check(rate.ptr())) {
       const at::Tensor& tensor = THPVariable_Unpack(rate.ptr());
@@ -88,6 +79,23 @@ std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_g
       rates.push_back(rate.cast<double>());
     }
   }
+  return rates;
+}
+
+/// Returns the replicas whose parameters the optimizer holds.
+std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_groups) {
+  if (Replica::all().empty()) {
+    return {};
+  }
+  std::unordered_set<const void*> stepped;
+  for (const py::handle group : parameter_groups) {
+    for (const py::handle parameter : group["params"]) {
+      if (THPVariable_Check(parameter.ptr())) {
+        stepped.insert(THPVariable_Unpack(parameter.ptr()).unsafeGetTensorImpl());
+      }
+    }
+  }
+  const std::vector<double> rates = rates_of(parameter_groups);
   const py::gil_scoped_release no_gil;
   return Replica::after_step_of_all(stepped, rates);
 }
@@ -153,6 +161,28 @@ void bind_replica(py::module_& module) {
       .def("shadow_round", &Replica::shadow_round, WithoutGil())
       .def("verify", &Replica::verify, WithoutGil())
       .def("stats", &stats);
+
+  using replica::Shards;
+  py::class_<Shards>(module, "Shards")
+      .def(py::init<std::shared_ptr<Replica>, bool>())
+      .def("add", &Shards::add)
+      .def("is_local", &Shards::is_local)
+      .def("step",
+           [](Shards& self, const py::iterable& parameter_groups, const py::function& update) {
+             const std::vector<double> rates = rates_of(parameter_groups);
+             const py::gil_scoped_release no_gil;
+             self.step(rates, [&] {
+               const py::gil_scoped_acquire gil;
+               update();
+             });
+           })
+      .def(
+          "assemble",
+          [](Shards& self, size_t index, const std::optional<at::Tensor>& own) {
+            return self.assemble(index, own.value_or(at::Tensor()));
+          },
+          WithoutGil())
+      .def("cut", &Shards::cut);
 
   module.def("before_registration", &before_registration);
   module.def("after_step", &after_step);

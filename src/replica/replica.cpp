@@ -123,6 +123,11 @@ Meeting Replica::meet(watch::Word occasion, const std::string& title) {
           concat(title, ' ', options_.name)};
 }
 
+Meeting Replica::meet_for(watch::Word occasion, const std::string& title) {
+  const std::scoped_lock lock(mutex_);
+  return meet(occasion, title);
+}
+
 bool Replica::compare_structure(Meeting& meeting) {
   rescan();
   using Hashes = std::array<uint64_t, 2>;
@@ -149,6 +154,7 @@ void Replica::begin_join(bool divide_by_all) {
 void Replica::end_join(bool last) {
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
+  some_have_joined_ = false;
   Meeting meeting = meet("join", "the end of join() for");
   const int root = std::ranges::max(meeting.gather(last ? meeting.rank() : 0));
   take_values(meeting, root, options_.sync_buffers);
@@ -232,14 +238,10 @@ bool Replica::after_step(const std::unordered_set<const void*>& stepped,
   }
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
-  bool unaveraged = false;
-  bool local = !syncing_;
-  for (const auto& parameter : parameters_.all()) {
-    if (stepped.contains(parameter->tensor().unsafeGetTensorImpl())) {
-      unaveraged |= parameter->tap->touched && parameter->tensor().grad().defined();
-      local |= parameter->tap->held_back();
-    }
-  }
+  const bool unaveraged = has_unaveraged(stepped);
+  const bool local = !syncing_ || std::ranges::any_of(parameters_.all(), [&](const auto& each) {
+    return each->tap->held_back() && stepped.contains(each->tensor().unsafeGetTensorImpl());
+  });
   if (local && unaveraged) {
     fingerprint_.exempt();
   } else if (unaveraged && fingerprint_.active()) {
@@ -249,6 +251,19 @@ bool Replica::after_step(const std::unordered_set<const void*>& stepped,
   }
   fingerprint_.after_step(parameters_, stats_.rounds, std::move(rates));
   return true;
+}
+
+bool Replica::has_unaveraged(const std::unordered_set<const void*>& parameters) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(parameters_.all(), [&](const auto& each) {
+    return each->tap->touched && each->tensor().grad().defined() &&
+           parameters.contains(each->tensor().unsafeGetTensorImpl());
+  });
+}
+
+std::unordered_set<const void*> Replica::addresses() {
+  const std::scoped_lock lock(notes_mutex_);
+  return {addresses_.begin(), addresses_.end()};
 }
 
 Stats Replica::stats() {

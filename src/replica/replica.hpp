@@ -14,6 +14,7 @@
 #include "replica/buckets.hpp"
 #include "replica/comm_hook.hpp"
 #include "replica/fingerprint.hpp"
+#include "replica/pool.hpp"
 #include "replica/values.hpp"
 
 namespace lockstep::replica {
@@ -83,6 +84,15 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   /// Communicates. Throws unless all ranks have the same parameters, and buffers if asked.
   void verify(bool buffers);
 
+  // For the sharded step.
+  Meeting meet_for(watch::Word occasion, const std::string& title);
+  /// Of the tensors that are kept in step.
+  std::unordered_set<const void*> addresses();
+  /// Whether any of these has a gradient that no round has averaged.
+  bool has_unaveraged(const std::unordered_set<const void*>& parameters);
+  /// Whether a rank has run out of data inside a join that is still going on.
+  bool some_have_joined() const { return some_have_joined_; }
+
   Stats stats();
   Model& model() const { return *model_; }
 
@@ -124,6 +134,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   std::atomic<bool> retired_{false};
   std::atomic<int> forwards_{0};
   std::atomic<bool> in_hook_{false};
+  std::atomic<bool> some_have_joined_{false};
   bool detached_ = false;
   bool divide_by_all_ = true;
   std::shared_ptr<c10d::CommHookInterface> hook_;
@@ -137,6 +148,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   Buffers buffers_;
   std::optional<EarlyBuckets> early_;
   Fingerprint fingerprint_;
+  Reservation reservation_;
   shm::Clock::time_point last_met_ = shm::Clock::now();
 
   // What other threads may read without waiting for a round to end.

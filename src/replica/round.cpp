@@ -63,6 +63,7 @@ void Replica::on_output(bool plain) {
     }
   } else if (plain && syncing_ && std::exchange(enlisted_pass_, wrapped_pass_) != wrapped_pass_) {
     enlist(shared_from_this());
+    Reservation::serve_current_pass();
   }
 }
 
@@ -158,7 +159,8 @@ void Replica::round(bool joined) {
   }
   account(meeting, claims, openings, start, Seconds(last_met_ - arrived).count());
 
-  if (std::ranges::none_of(openings, &Opening::joined)) {
+  some_have_joined_ = std::ranges::any_of(openings, &Opening::joined);
+  if (!some_have_joined_) {
     std::vector<Fingerprint::Print> prints(openings.size());
     std::ranges::transform(openings, prints.begin(), &Opening::print);
     fingerprint_.compare(meeting, parameters_, previous, prints, hook_ != nullptr);
@@ -201,12 +203,16 @@ void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
                       const std::vector<Opening>& openings, Clock::time_point start,
                       double waiting_seconds) {
   Stats round;
+  std::vector<size_t> sizes;
   std::unique_lock notes(notes_mutex_);
   unused_.clear();
   for (size_t index = 0; index < claims.size(); ++index) {
     const at::Tensor& gradient = parameters_[index].tensor().grad();
     if (claims[index].wanted() && gradient.defined()) {
       round.bytes += gradient.is_sparse() ? gradient._values().nbytes() : gradient.nbytes();
+      if (gradient.is_cpu() && !gradient.is_sparse()) {
+        sizes.push_back(gradient.nbytes());
+      }
     } else if (claims[index].has(Claim::trainable) && !claims[index].has(Claim::touched)) {
       unused_.push_back(parameters_.all()[index]);
     }
@@ -220,6 +226,7 @@ void Replica::account(const Meeting& meeting, const std::vector<Claim>& claims,
   round.reducing_seconds = Seconds(Clock::now() - start).count() - round.waiting_seconds;
   count_round(stats_, round);
   notes.unlock();
+  reservation_.assign(std::move(sizes));
   meeting.circle().job->watch().count_round(round.waiting_seconds);
   if (watch::trace::enabled) {
     watch::trace::record(meeting.signature().title, meeting.circle().title, start);
