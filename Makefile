@@ -48,7 +48,7 @@ format: $(VENV)/linters
 
 install: $(VENV)/installed
 
-$(VENV)/installed: $(VENV)/torch $(CPP) CMakeLists.txt $(wildcard cmake/* python/*/*.py)
+$(VENV)/installed: $(VENV)/torch $(CPP) CMakeLists.txt $(wildcard cmake/* python/*/*.py python/*/*/*.py)
 	@echo "Building Lockstep. The first time, this takes a few minutes."
 	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/package .
 	touch $@

@@ -4,7 +4,6 @@ python benchmarks/hosts.py [--rate 10gbit]
 """
 
 import argparse
-import copy
 import functools
 import sys
 from pathlib import Path
@@ -13,14 +12,13 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "python"))
 
 import torch
 import torch.distributed as dist
-from collectives import SIZES
-from models import MODELS
 from namespaces import Network
 from ranks import run
-from steps import stepper
-from timing import figure, print_row, race
 
-import lockstep
+from lockstep_cli.bench.collectives import SIZES
+from lockstep_cli.bench.models import USUAL
+from lockstep_cli.bench.steps import stepper
+from lockstep_cli.bench.timing import figure, race
 
 
 def compare(network: Network, per_host: int, rank: int, store: dist.Store) -> None:
@@ -33,13 +31,9 @@ def compare(network: Network, per_host: int, rank: int, store: dist.Store) -> No
         work[f"all_reduce, {label}"] = [
             functools.partial(dist.all_reduce, tensor, group=g) for g in (gloo, None)
         ]
-    for name in ("small", "mlp", "resnet", "transformer", "embedding"):
-        module, batch = MODELS[name]()
-        stock = torch.nn.parallel.DistributedDataParallel(
-            copy.deepcopy(module), process_group=gloo, gradient_as_bucket_view=True
-        )
-        work[f"step, {name}"] = [
-            stepper(m, batch) for m in (stock, lockstep.DistributedDataParallel(module))
+    for model in USUAL:
+        work[f"step, {model.__name__}"] = [
+            stepper(way, *model(), gloo) for way in ("stock", "lockstep")
         ]
     for label, (theirs, ours) in work.items():
         times = race({"stock": theirs, "ours": ours}, 3 if label.startswith("step") else 0.6)
@@ -51,16 +45,12 @@ def compare(network: Network, per_host: int, rank: int, store: dist.Store) -> No
                 call()
             dist.barrier()
             sent.append(network.bytes_sent() - before)
-        millis = [figure(1e3 * each) for each in times.values()]
-        print_row(
-            [
-                per_host,
-                label,
-                *millis,
-                f"{times['ours'] / times['stock']:.2f}",
-                f"{sent[1] / sent[0]:.2f}",
-            ]
-        )
+        stock, lockstep = (each.seconds for each in times.values())
+        cells = [figure(1e3 * stock), figure(1e3 * lockstep), f"{lockstep / stock:.2f}"]
+        if rank == 0:
+            print(
+                "", per_host, label, *cells, f"{sent[1] / sent[0]:.2f}", "", sep=" | ", flush=True
+            )
 
 
 def main() -> None:

@@ -130,6 +130,22 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument(
         "--once", action="store_true", help="print one snapshot, also on a terminal"
     )
+
+    summary = "time Lockstep beside stock PyTorch on this machine"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="calls such as broadcast, or models such as mlp (default: all_reduce, five models)",
+    )
+    bench.add_argument(
+        "-n", dest="ranks", type=_rank_count, default=2, metavar="N", help="ranks (default: 2)"
+    )
+    bench.add_argument(
+        "--seconds", type=int, default=6, metavar="S", help="the time for each model (default: 6)"
+    )
+    bench.add_argument("--json", action="store_true", help="print the results as JSON")
     return parser
 
 

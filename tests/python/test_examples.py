@@ -1,5 +1,6 @@
 """The examples, as their docstrings say to run them."""
 
+import json
 import os
 import re
 import sys
@@ -64,3 +65,13 @@ def test_the_batch_file_with_the_variables_that_srun_sets(tmp_path):
     command = ["env", "-C", EXAMPLES.parent, "bash", EXAMPLES / "train_lm.sbatch", "--steps", "2"]
     result = finish(start(command, PATH=path))
     assert "identical on all 2 ranks" in result.stdout, result.stderr
+
+
+def test_bench_reports_every_rival():
+    report = json.loads(launch("bench", "--json", "--seconds", "1", "small").stdout)
+    (case,) = report["cases"]
+    assert all(case[way]["seconds"] > 0 for way in ("alone", "stock", "lockstep", "sharded"))
+    assert "geometric mean" in launch("bench", "--seconds", "1", "small").stdout
+    refused = launch("bench", "resent")
+    assert refused.returncode == 1
+    assert refused.stderr.count("cannot time 'resent'") == 1

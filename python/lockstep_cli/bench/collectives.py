@@ -1,17 +1,12 @@
-"""torch.distributed's calls on Lockstep beside Gloo.
+"""torch.distributed's calls, on Gloo and on Lockstep."""
 
-lockstep run --no-swap --no-tag -n 2 benchmarks/collectives.py [all_reduce broadcast ...]
-"""
-
-import argparse
 import functools
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from timing import figure, print_row, race
 
-import lockstep
+from .timing import Timing, race
 
 SIZES = {
     "8 B": 8,
@@ -47,26 +42,7 @@ def operations(size: int) -> dict[str, Callable[..., object]]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("operations", nargs="*", default=["all_reduce"], help="names, or `all`")
-    parser.add_argument("--largest", choices=SIZES, default="256 MiB")
-    args = parser.parse_args()
-    lockstep.init()
-    groups = {"Gloo": dist.new_group(backend="gloo"), "Lockstep": dist.group.WORLD}
-    print_row(["Call", "Size", "Gloo, µs", "Lockstep, µs", "Speed-up"])
-    for name in operations(8) if args.operations == ["all"] else args.operations:
-        for label, size in SIZES.items():
-            if size <= SIZES[args.largest]:
-                call = operations(size)[name]
-                times = race(
-                    {key: functools.partial(call, group=group) for key, group in groups.items()},
-                    0.6,
-                )
-                micros = [figure(1e6 * each) for each in times.values()]
-                print_row([name, label, *micros, figure(times["Gloo"] / times["Lockstep"])])
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+def time_call(name: str, size: int, gloo: dist.ProcessGroup, seconds: float) -> dict[str, Timing]:
+    call = operations(size)[name]
+    groups = {"stock": gloo, "lockstep": dist.group.WORLD}
+    return race({key: functools.partial(call, group=each) for key, each in groups.items()}, seconds)

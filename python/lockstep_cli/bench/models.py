@@ -22,7 +22,7 @@ class Residual(nn.Module):
         self.skip = nn.Identity() if stride == 1 else nn.Conv2d(inputs, outputs, 1, stride)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (self.body(x) + self.skip(x)).relu()
+        return torch.relu(self.body(x) + self.skip(x))
 
 
 def small() -> Workload:
@@ -57,6 +57,12 @@ def many_parameters() -> Workload:
     return nn.Sequential(*layers), torch.randn(8, 16)
 
 
+def large_mlp() -> Workload:
+    layers = [layer for _ in range(15) for layer in (nn.Linear(2048, 2048), nn.GELU())]
+    return nn.Sequential(*layers), torch.randn(32, 2048)
+
+
+USUAL = (small, mlp, resnet, transformer, embedding)
 MODELS: dict[str, Callable[[], Workload]] = {
-    each.__name__: each for each in (small, mlp, resnet, transformer, embedding, many_parameters)
+    each.__name__: each for each in (*USUAL, many_parameters, large_mlp)
 }

@@ -2,17 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 
-def race(
-    rivals: Mapping[str, Callable[[], object]], seconds: float, turns: int = 9
-) -> dict[str, float]:
-    """Seconds per call: the median over turns of the slowest rank's mean."""
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # for each call: the median over turns of the slowest rank's mean
+    spread: float  # half the distance between the quartiles, as a share of the median
 
+
+def race(
+    rivals: Mapping[str, Callable[[], object]], seconds: float, turns: int = 11
+) -> dict[str, Timing]:
     def turn(call: Callable[[], object], repeats: int) -> float:
         dist.barrier()
         start = time.perf_counter()
@@ -29,13 +34,10 @@ def race(
     times = [
         {name: turn(call, repeats[name]) for name, call in rivals.items()} for _ in range(turns)
     ]
-    return {name: statistics.median(each[name] for each in times) for name in rivals}
-
-
-def print_row(cells: Sequence[object]) -> None:
-    """A row of a Markdown table."""
-    if dist.get_rank() == 0:
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    quartiles = {name: statistics.quantiles([each[name] for each in times]) for name in rivals}
+    return {
+        name: Timing(mid, (high - low) / 2 / mid) for name, (low, mid, high) in quartiles.items()
+    }
 
 
 def figure(value: float) -> str:
