@@ -11,14 +11,19 @@ import torch  # noqa: F401
 from . import _backend, _lightning
 from ._start import init
 from .batch_norm import SyncBatchNorm
-from .errors import DeadlockError, DivergenceError, MismatchError, PeerLostError
+from .checkpoint import Checkpointer
+from .errors import CheckpointError, DeadlockError, DivergenceError, MismatchError, PeerLostError
 from .parallel import DistributedDataParallel, verify
+from .sampler import DistributedSampler
 from .sharded import ShardedOptimizer
 from .stats import Stats
 
 __all__ = [
+    "CheckpointError",
+    "Checkpointer",
     "DeadlockError",
     "DistributedDataParallel",
+    "DistributedSampler",
     "DivergenceError",
     "MismatchError",
     "PeerLostError",

@@ -35,6 +35,11 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return c10d._world.pg_map[group][1]
 
 
+def object_device() -> str:
+    """One on which the default group takes tensors, and the CPU if it can."""
+    return c10d._get_object_coll_device()
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """Of a group on another backend, not all of which say."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)

@@ -25,3 +25,9 @@ class DivergenceError(DistError):
     """The ranks' copies of a model are no longer equal."""
 
     __module__ = "lockstep"
+
+
+class CheckpointError(DistError):
+    """A checkpoint could not be written or read."""
+
+    __module__ = "lockstep"

@@ -1,0 +1,162 @@
+"""Checkpoints on disk. docs/checkpoints.md describes the layout."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+FORMAT = 1
+RANDOM = "random"
+_MANIFEST = "checkpoint.json"
+_RETIRED = "deleting.json"
+_PARTIAL = ".lockstep-partial-"
+_FOLDER = re.compile(r"(\d{6,})-step-(\d+)")
+_FILE = re.compile(r"\w+(\.rank\d+)?\.pt")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    step: int
+    #: For each rank, the file of each of its entries.
+    ranks: list[dict[str, str]]
+    sha256: dict[str, str]
+
+    @staticmethod
+    def read(path: Path) -> "Manifest":
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields["format"]) > FORMAT:
+                raise OSError(f"{path} has format {version}, which needs a newer Lockstep")
+            manifest = Manifest(**fields)
+            named = {file for entries in manifest.ranks for file in entries.values()}
+            if named and named == set(manifest.sha256) and all(map(_FILE.fullmatch, named)):
+                return manifest
+        except (ValueError, TypeError, KeyError, AttributeError):
+            pass
+        raise OSError(f"{path} is damaged")
+
+
+class _Digest:
+    """Hashes what torch.save writes. Keeps an error back, which torch.save would disguise."""
+
+    def __init__(self, file: IO[bytes] | None) -> None:
+        self.file, self.hash = file, hashlib.sha256()
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> None:
+        self.hash.update(data)
+        if self.file and not self.error:
+            try:
+                self.file.write(data)
+            except OSError as error:
+                self.error = error
+
+    def flush(self) -> None:
+        pass
+
+
+def digest(state: object, path: Path | None = None) -> str:
+    """Of the state's file, which is safely on disk afterwards if there is a path."""
+    with path.open("xb") if path else contextlib.nullcontext() as file:
+        sink: Any = _Digest(file)
+        torch.save(state, sink)
+        if sink.error:
+            raise sink.error
+    if path:
+        _sync(path)
+        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            raise TypeError(
+                f"{path.name} would hold {', '.join(classes)}, which cannot be loaded without "
+                "running code. Use tensors and plain values, or add_safe_globals()"
+            )
+    return str(sink.hash.hexdigest())
+
+
+def read(folder: Path, file: str, manifest: Manifest) -> Any:
+    with (folder / file).open("rb") as stream:
+        found = hashlib.sha256()
+        while block := stream.read(1 << 20):
+            found.update(block)
+        if found.hexdigest() != manifest.sha256[file]:
+            raise OSError(f"{folder / file} is damaged")
+        stream.seek(0)
+        return torch.load(stream, map_location="cpu", weights_only=True)
+
+
+def manifest_of(folder: Path) -> Manifest:
+    return Manifest.read(folder / _MANIFEST)
+
+
+def _numbered(directory: Path) -> list[tuple[int, int, Path]]:
+    """The number, step and path of the folders that are named like checkpoints, oldest first."""
+    names = map(_FOLDER.fullmatch, os.listdir(directory) if directory.exists() else ())
+    return sorted((int(name[1]), int(name[2]), directory / name[0]) for name in names if name)
+
+
+def checkpoints(directory: Path) -> list[tuple[int, Path]]:
+    """Each one's step and folder, oldest first, damaged or not."""
+    return [
+        (step, folder)
+        for _, step, folder in _numbered(directory)
+        if not (folder / _RETIRED).exists()
+        and any((folder / file).exists() for file in (_MANIFEST, f"{RANDOM}.pt"))
+    ]
+
+
+def begin(directory: Path) -> str:
+    """Clears away what interrupted saves have left, and makes a folder for this one."""
+    directory.mkdir(parents=True, exist_ok=True)
+    for partial in directory.glob(_PARTIAL + "*"):
+        abandon(partial)
+    name = _PARTIAL + os.urandom(8).hex()
+    (directory / name).mkdir()
+    return name
+
+
+def abandon(partial: Path) -> None:
+    shutil.rmtree(partial, ignore_errors=True)
+
+
+def commit(partial: Path, manifest: Manifest) -> str:
+    """Makes the checkpoint visible, in one step."""
+    (partial / _MANIFEST).write_text(json.dumps(asdict(manifest), indent=1) + "\n")
+    _sync(partial / _MANIFEST)
+    _sync(partial)
+    number = max((number for number, _, _ in _numbered(partial.parent)), default=0) + 1
+    name = f"{number:06}-step-{manifest.step}"
+    partial.rename(partial.with_name(name))
+    _sync(partial.parent)
+    return name
+
+
+def prune(directory: Path, keep: int) -> None:
+    """Deletes only files that a manifest lists, and goes on where a crash has stopped it."""
+    readable = []
+    for _, folder in checkpoints(directory):
+        with contextlib.suppress(OSError):
+            manifest_of(folder)
+            readable.append(folder)
+    for folder in readable[:-keep]:
+        if not folder.is_symlink():
+            (folder / _MANIFEST).rename(folder / _RETIRED)
+    for _, _, folder in _numbered(directory):
+        with contextlib.suppress(OSError):  # it is not retired, or holds files of the user's
+            for file in (*Manifest.read(folder / _RETIRED).sha256, _RETIRED):
+                (folder / file).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
