@@ -2,21 +2,17 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <mutex>
 #include <unordered_map>
 
 #include "replica/autograd.hpp"
-#include "shm/segment.hpp"
 
 namespace lockstep::replica {
 namespace {
 
 /// malloc keeps smaller blocks by itself.
 constexpr size_t kLarge = size_t{128} << 10;
-constexpr size_t kHugePage = size_t{2} << 20;
 constexpr int kNoPass = -2;
 
 thread_local int served_pass = kNoPass;
@@ -80,7 +76,7 @@ class Pool final : public c10::Allocator {
       shelf.free.pop_back();
       return block;
     }
-    void* block = shelf.room > 0 ? map(bytes) : nullptr;
+    void* block = shelf.room > 0 ? underlying_->raw_allocate(bytes) : nullptr;
     if (block != nullptr) {
       --shelf.room;
       sizes_.emplace(block, bytes);
@@ -103,26 +99,10 @@ class Pool final : public c10::Allocator {
 
   void trim(size_t bytes) {
     for (Shelf& shelf = shelves_[bytes]; shelf.room < 0 && !shelf.free.empty(); ++shelf.room) {
-      munmap(shelf.free.back(), bytes);
+      underlying_->raw_deallocate(shelf.free.back());
       sizes_.erase(shelf.free.back());
       shelf.free.pop_back();
     }
-  }
-
-  /// Aligned for huge pages, by mapping more and cutting both ends off.
-  static void* map(size_t bytes) {
-    const size_t length = shm::round_up(bytes, static_cast<size_t>(getpagesize()));
-    void* start = mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) {
-      return nullptr;
-    }
-    const size_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
-    std::byte* block = static_cast<std::byte*>(start) + skipped;
-    munmap(start, skipped);
-    munmap(block + length, kHugePage - skipped);
-    madvise(block, length, MADV_HUGEPAGE);
-    return block;
   }
 
   c10::Allocator* underlying_;
