@@ -1,9 +1,12 @@
 """Trains a small character-level transformer on a text file.
 
-lockstep run -n 2 examples/train_lm.py [--text FILE] [--steps N]
+lockstep run -n 2 examples/train_lm.py [--text FILE] [--steps N] [--save FOLDER]
+
+With --save, it resumes where it was stopped or killed, also under `lockstep run --max-restarts N`.
 """
 
 import argparse
+import itertools
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import lockstep
@@ -66,19 +70,22 @@ def read_text(path: Path | None) -> str:
     return text
 
 
-def loss_on(
-    model: nn.Module, codes: torch.Tensor, rows: int, random: torch.Generator
-) -> torch.Tensor:
-    starts = torch.randint(len(codes) - CONTEXT, (rows, 1), generator=random)
-    batch = codes[starts + torch.arange(CONTEXT + 1)]
-    return functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+def loss_on(model: nn.Module, passages: torch.Tensor) -> torch.Tensor:
+    scores = model(passages[:, :-1])
+    return functional.cross_entropy(scores.flatten(0, 1), passages[:, 1:].flatten())
 
 
 @torch.no_grad()
-def validate(model: nn.Module, codes: torch.Tensor) -> float:
-    loss = loss_on(model.eval(), codes, 128, torch.Generator().manual_seed(0))
+def validate(model: nn.Module, passages: torch.Tensor) -> float:
+    """Each passage counts once. Forward passes never communicate, so the shares may be unequal."""
+    model.eval()
+    total = torch.zeros(())
+    share = lockstep.DistributedSampler(passages, shuffle=False, exact=True)
+    for batch in DataLoader(passages, 128, sampler=share, generator=torch.Generator()):
+        total += loss_on(model, batch) * len(batch)
     model.train()
-    return loss.item()
+    dist.all_reduce(total)
+    return total.item() / len(passages)
 
 
 @torch.no_grad()
@@ -94,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small transformer on a text file.")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own help texts)")
     parser.add_argument("--steps", type=int, default=1100, help="(default: %(default)s)")
+    parser.add_argument("--save", type=Path, help="a folder for checkpoints (default: save none)")
     args = parser.parse_args()
     if args.steps < 1:
         sys.exit(f"--steps has to be at least 1, not {args.steps}")
@@ -103,25 +111,32 @@ def main() -> None:
     code_of = {letter: code for code, letter in enumerate(letters)}
     codes = torch.tensor([code_of[letter] for letter in text])
     held_out = max(len(codes) // 10, CONTEXT + 1)
-    training, validation = codes[:-held_out], codes[-held_out:]
+    training = codes[:-held_out].unfold(0, CONTEXT + 1, 1 + len(codes) // 1_000_000)
+    validation = codes[-held_out:].unfold(0, CONTEXT + 1, max(CONTEXT, held_out // 256))
 
     lockstep.init()
     rank = dist.get_rank()
     torch.manual_seed(0)
     model = lockstep.DistributedDataParallel(Transformer(len(letters)))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
+    optimizer = lockstep.ShardedOptimizer(model, torch.optim.AdamW, lr=5e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-    random = torch.Generator().manual_seed(1 + rank)  # each rank draws its own batches
+    sampler = lockstep.DistributedSampler(training)
+    loader = DataLoader(training, BATCH, sampler=sampler)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))  # each pass is reshuffled
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "sampler": sampler}
+    checkpointer = args.save and lockstep.Checkpointer(args.save, **state)
+    done = checkpointer.load() if checkpointer else 0
 
     def report(step: int) -> None:
-        # Forward passes never communicate, so rank 0 can do this alone.
+        loss = validate(model, validation)
         if rank == 0:
-            tqdm.write(f"step {step:5}  validation loss {validate(model, validation):.3f}")
+            tqdm.write(f"step {step:5}  validation loss {loss:.3f}")
 
-    report(0)
-    progress = tqdm(range(1, args.steps + 1), unit="step", mininterval=0.5, disable=rank != 0)
-    for step in progress:
-        loss = loss_on(model, training, BATCH, random)
+    report(done)
+    steps = range(done + 1, args.steps + 1)
+    progress = tqdm(steps, unit="step", mininterval=0.5, disable=rank != 0)
+    for step, batch in zip(progress, batches, strict=False):
+        loss = loss_on(model, batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -129,10 +144,16 @@ def main() -> None:
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         if step % max(1, args.steps // 5) == 0 or step == args.steps:
             report(step)
+        if checkpointer:
+            stop = checkpointer.should_stop()  # after SIGTERM
+            if stop or step % 100 == 0 or step == args.steps:
+                checkpointer.save(step)
+            if stop:
+                return
 
     lockstep.verify(model)
     if rank == 0:
-        print("\n" + "".join(letters[code] for code in sample(model, training[:16], 300)))
+        print("\n" + "".join(letters[code] for code in sample(model, codes[:16], 300)))
         print(f"\nThe replicas are identical on all {dist.get_world_size()} ranks.")
     dist.destroy_process_group()
 

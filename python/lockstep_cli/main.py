@@ -38,6 +38,12 @@ def _rank_count(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"needs a whole number that is not negative, not {text!r}")
+    return int(text)
+
+
 def _flag(parser: Any, name: str, *short: str, **options: Any) -> None:
     """With torchrun's other spelling too, which the help leaves out."""
     action = parser.add_argument(*short, f"--{name}", **options)
@@ -68,15 +74,16 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     _flag(
         run, "master-port", type=int, metavar="PORT", help="the store's port (default: a free one)"
     )
+    restarts = "start all ranks again after a failure, up to N times (default: 0)"
+    _flag(run, "max-restarts", type=_count, default=0, metavar="N", help=restarts)
     _flag(run, "role", default="default", metavar="NAME", help="becomes ROLE_NAME")
     _flag(run, "standalone", **switch, help="accepted as in torchrun: one host is the default")
     agent = run.add_argument_group(
         "elastic agent",
-        "Several hosts, restarts, --redirects and --local-ranks-filter hand the job over to "
+        "Several hosts, --redirects and --local-ranks-filter hand the job over to "
         "PyTorch's elastic agent. Otherwise these flags are not needed, and are ignored.",
     )
     _flag(agent, "nnodes", default="1", metavar="N", help="the number of hosts, or MIN:MAX")
-    _flag(agent, "max-restarts", type=int, default=0, metavar="N", help="restarts after a failure")
     for name, meaning in AGENT_FLAGS.items():
         _flag(
             agent,
@@ -143,7 +150,11 @@ def _parser() -> argparse.ArgumentParser:
         "-n", dest="ranks", type=_rank_count, default=2, metavar="N", help="ranks (default: 2)"
     )
     bench.add_argument(
-        "--seconds", type=int, default=6, metavar="S", help="the time for each model (default: 6)"
+        "--seconds",
+        type=_count,
+        default=6,
+        metavar="S",
+        help="the time for each model (default: 6)",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
     return parser

@@ -17,6 +17,7 @@ class Report:
     headline: str  # with a place for "{ranks}"; empty if the script's own message says it all
     text: str = ""
     shared: bool = False  # an error of Lockstep's, which all ranks raise
+    lasting: bool = False  # another attempt would only meet it again
 
     def write(self, file: IO[str]) -> None:
         file.write(json.dumps(asdict(self)) + "\n")

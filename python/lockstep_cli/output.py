@@ -18,6 +18,7 @@ from typing import IO
 _PIECES = re.compile(r"\r\n|[\r\n]|\x1b\[[0-9;?]*[A-Za-z]|\x1b|[^\r\n\x1b]+")
 _ERASE = "\r\x1b[K"
 _QUIET = 0.1  # seconds after which an unfinished line is shown anyway
+_DRAINED = 0.02  # after which a rank that has ended has no more to say
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ class Relay:
             last_reads = 64  # more than a pipe holds
             while selector.get_map() and last_reads:
                 ending = self._ending.is_set()
-                ready = selector.select(_QUIET)
+                ready = selector.select(_DRAINED if ending else _QUIET)
                 for key, _ in ready:
                     if not self._pass_on(key.fd):
                         selector.unregister(key.fd)
@@ -111,6 +112,8 @@ class Relay:
                 if not ready:
                     self._show_held()
                 last_reads = last_reads - ending if ready or not ending else 0
+            for key in selector.get_map().values():
+                os.close(key.fd)
         self._show_held()
         for source in self._sources.values():
             self._show(source, "\n" if source.line else "")

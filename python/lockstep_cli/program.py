@@ -13,7 +13,8 @@ Kind = Literal["script", "module", "executable"]
 
 #: A script that sets one of these means it to be read when PyTorch is imported.
 _SETS_IMPORT_VARIABLE = re.compile(
-    rb"""(environ|putenv)[^\n]{0,20}["'](OMP|MKL|OPENBLAS|KMP|GOMP|ATEN|DNNL|ONEDNN|(PY)?TORCH\w*)_"""
+    rb"""(environ|putenv)[^\n]{0,20}["'](?!TORCHELASTIC)"""
+    rb"(OMP|MKL|OPENBLAS|KMP|GOMP|ATEN|DNNL|ONEDNN|(PY)?TORCH\w*)_"
 )
 
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NoReturn, cast
 
-from . import trace
+from . import trace, warm
 from .outcome import Report
 from .program import Kind, Program
 
+_LASTING = ("MismatchError", "DeadlockError", "DivergenceError")
 _OWN_FILES = (__file__, runpy.run_path.__code__.co_filename)
 
 
@@ -75,15 +76,17 @@ def fail(error: BaseException, reports: IO[str]) -> NoReturn:
     sys.last_value = error
     now = time.monotonic()
     if isinstance(error, KeyboardInterrupt):
-        report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C")
+        report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C", lasting=True)
     elif not isinstance(error, SystemExit):
         shared = type(error).__module__ == "lockstep"
-        report = Report(now, 1, "{ranks} failed:", _traceback(error), shared)
+        lasting = shared and type(error).__name__ in _LASTING
+        report = Report(now, 1, "{ranks} failed:", _traceback(error), shared, lasting)
     elif isinstance(error.code, int):
         report = Report(now, error.code % 256 or 1, f"{{ranks}} exited with status {error.code}")
     else:
         report = Report(now, 1, "", str(error.code))
     report.write(reports)
+    warm.note_failure(report.status)
     sys.exit(report.status)
 
 

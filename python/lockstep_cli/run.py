@@ -1,24 +1,27 @@
 """lockstep run: starts the ranks."""
 
 import argparse
+import atexit
 import ctypes
+import itertools
 import os
 import signal
 import socket
 import sys
 import tempfile
 import uuid
+from importlib import import_module
 from pathlib import Path
 from typing import IO, NoReturn
 
 import _lockstep_autoload
 
-from . import cores, program, rank, trace
+from . import cores, program, rank, trace, warm
 from .main import AGENT_FLAGS
 from .outcome import Outcome, explain
 from .output import Relay
 from .program import Program
-from .supervise import SIGNALS, start_guard, supervise
+from .supervise import SIGNALS, STOPPING, clear_away, start_guard, supervise
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,31 +31,63 @@ def main(options: argparse.Namespace) -> int:
     os.environ["LOCKSTEP"] = "0" if options.no_swap else "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores.usable() // options.ranks)))
     one_host = options.nnodes in ("1", "1:1")
-    if not one_host or options.max_restarts or options.redirects or options.local_ranks_filter:
+    if not one_host or options.redirects or options.local_ranks_filter:
         # Without an address of its own, the agent would take the same port for every job.
         options.standalone |= one_host and not (options.master_port or options.rdzv_endpoint)
         _hand_over(chosen, options)
     timeline = trace.open_output(options.trace) if options.trace else None
     logs = _open_logs(options.log_dir, options.ranks)
+    _export(options)
     listener = _listen(options.master_port or 0)
-    _export(listener, options)
 
     # Blocked before PyTorch starts any thread, so that they all come to `supervise`.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    from lockstep import _start, _summary  # noqa: PLC0415
+    if restartable := options.max_restarts and chosen.forkable:
+        atexit.register(warm.at_exit)  # first, so that it runs last
+    from lockstep import _summary  # noqa: PLC0415
 
     _lockstep_autoload.on_torch_import()  # again, in case PyTorch's autoloading is disabled
     _summary.begin(swapped=False)
-    if early := signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0):
-        sys.last_value = KeyboardInterrupt()
-        return 128 + early.si_signo
+    if restartable:
+        warm.prepare()
 
+    for restarts in itertools.count():
+        if early := signal.sigtimedwait(STOPPING, 0):
+            sys.last_value = KeyboardInterrupt()
+            return 128 + early.si_signo
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+        outcomes, guard, stopped = _attempt(chosen, options, listener, logs)
+        text, status = explain(outcomes)
+        lasting = any(each.report and each.report.lasting for each in outcomes)
+        if not status or stopped or lasting or restarts == options.max_restarts:
+            break
+        clear_away(outcomes, guard)
+        sys.stderr.write(f"{text}lockstep: restart {restarts + 1} of {options.max_restarts}\n")
+        listener = _listen(options.master_port or 0)
+
+    if timeline:
+        trace.merge({each.rank: each.events for each in outcomes if each.events}, timeline)
+    sys.stderr.write(text)
+    if status:
+        sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
+    else:
+        os.write(guard, b"ended well")
+    return status
+
+
+def _attempt(
+    chosen: Program,
+    options: argparse.Namespace,
+    listener: socket.socket,
+    logs: list[IO[bytes] | None],
+) -> tuple[list[Outcome], int, bool]:
+    """Runs the ranks on a store of their own. Also gives their guard, and what `supervise` says."""
     tagged = options.ranks > 1 and not options.no_tag
     relay = Relay(tagged=tagged, ranks=options.ranks) if tagged or options.log_dir else None
     bindings = cores.bindings(options.ranks)
     launcher, outcomes = os.getpid(), []
     for number in range(options.ranks):
-        outcome = Outcome(number, _nameless_file(), _nameless_file() if timeline else None)
+        outcome = Outcome(number, _nameless_file(), _nameless_file() if options.trace else None)
         streams = relay.connect(number, logs[number]) if relay else {}
         if (pid := os.fork()) == 0:
             listener.close()
@@ -67,27 +102,18 @@ def main(options: argparse.Namespace) -> int:
         outcomes.append(outcome)
 
     guard = start_guard(outcomes)
-    # Threads start only now, after the last fork.
-    store = _start.serve_store(listener)
+    # Threads start only after the last fork, and end before the next attempt's first.
+    store = import_module("lockstep._start").serve_store(listener)
     if relay:
         relay.start()
-    supervise(outcomes, wrapped=chosen.kind == "executable")
+    stopped = supervise(outcomes, wrapped=chosen.kind == "executable")
     if relay:
         relay.finish()
     del store
-
-    if timeline:
-        trace.merge({each.rank: each.events for each in outcomes if each.events}, timeline)
     for each, log in zip(outcomes, logs, strict=True):
         if log and each.report and each.report.text:
             log.write(each.report.text.encode(errors="backslashreplace") + b"\n")
-    text, status = explain(outcomes)
-    sys.stderr.write(text)
-    if status:
-        sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
-    else:
-        os.write(guard, b"ended well")
-    return status
+    return outcomes, guard, stopped
 
 
 def _nameless_file() -> IO[str]:
@@ -106,30 +132,30 @@ def _open_logs(folder: str | None, ranks: int) -> list[IO[bytes] | None]:
 
 
 def _listen(port: int) -> socket.socket:
+    """Also tells the ranks where."""
     try:
-        return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
+        listener = socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
     except (OSError, OverflowError):
         sys.exit(
             f"lockstep run: cannot listen on port {port}. Leave --master-port out for a free one."
         )
-
-
-def _export(listener: socket.socket, options: argparse.Namespace) -> None:
-    """torchrun's variables, except those that differ by rank."""
     address, port = listener.getsockname()
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    os.environ[_lockstep_autoload.STORE_PORT] = str(port)
+    return listener
+
+
+def _export(options: argparse.Namespace) -> None:
+    """torchrun's variables, except those that differ by rank or by attempt."""
     os.environ.update(
         dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.ranks)),
-        MASTER_ADDR=address,
-        MASTER_PORT=str(port),
         GROUP_RANK="0",
         GROUP_WORLD_SIZE="1",
         ROLE_NAME=options.role,
         TORCHELASTIC_RUN_ID=options.rdzv_id or str(uuid.uuid4()),
-        TORCHELASTIC_RESTART_COUNT="0",
-        TORCHELASTIC_MAX_RESTARTS="0",
+        TORCHELASTIC_MAX_RESTARTS=str(options.max_restarts),
         TORCHELASTIC_USE_AGENT_STORE="True",  # rank 0 need not serve the store
     )
-    os.environ[_lockstep_autoload.STORE_PORT] = str(port)
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     for name in ("RANK", "LOCAL_RANK", "LOCKSTEP_ROLL"):  # of a job that encloses this one
@@ -139,6 +165,8 @@ def _export(listener: socket.socket, options: argparse.Namespace) -> None:
 def _hand_over(chosen: Program, options: argparse.Namespace) -> NoReturn:
     if options.trace:
         sys.exit("lockstep run: --trace does not work with the elastic agent")
+    # A store that the agent shares keeps stale keys, and a host that joins later never hears of it.
+    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     flags = [f"--nproc-per-node={options.ranks}"]
     for name in (*AGENT_FLAGS, "nnodes", "max-restarts", "master-port", "role", "log-dir"):
         if (value := getattr(options, name.replace("-", "_"))) is not None:

@@ -12,7 +12,8 @@ import time
 from .outcome import Outcome
 
 _ENDING = {signal.SIGTERM, signal.SIGHUP}
-_FORWARDED = _ENDING | {signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+STOPPING = _ENDING | {signal.SIGINT, signal.SIGQUIT}
+_FORWARDED = STOPPING | {signal.SIGUSR1, signal.SIGUSR2}
 #: These have to be blocked in every thread of the launcher.
 SIGNALS = _FORWARDED | {signal.SIGCHLD, signal.SIGTSTP}
 _SI_KERNEL = 0x80
@@ -37,10 +38,23 @@ def start_guard(ranks: list[Outcome]) -> int:
     return release
 
 
-def supervise(ranks: list[Outcome], *, wrapped: bool) -> None:
-    """`wrapped` says that a rank may be a shell around the process that matters."""
+def clear_away(ranks: list[Outcome], guard: int) -> None:
+    """Ends all that is left of a failed attempt, ahead of the next."""
+    _send(ranks, signal.SIGKILL, whole_session=True)
+    os.write(guard, b"done")
+    os.close(guard)
+    for rank in ranks:
+        os.waitpid(rank.pid, 0)
+
+
+def supervise(ranks: list[Outcome], *, wrapped: bool) -> bool:
+    """Returns whether the launcher has been told to stop.
+
+    `wrapped` says that a rank may be a shell around the process that matters.
+    """
     deadline: float | None = None
     told = False  # to end
+    stopped = False
     while running := [rank for rank in ranks if not rank.ended]:
         received = signal.sigtimedwait(SIGNALS, 0.1)
         if received and received.si_signo == signal.SIGTSTP:
@@ -51,7 +65,8 @@ def supervise(ranks: list[Outcome], *, wrapped: bool) -> None:
             # A terminal's keys are for everyone. Other signals would only kill DataLoader workers.
             everyone = wrapped or received.si_code == _SI_KERNEL
             _send(running, received.si_signo, whole_session=everyone)
-            told |= received.si_signo in (*_ENDING, signal.SIGINT)
+            stopped |= received.si_signo in STOPPING
+            told |= stopped
             if received.si_signo in _ENDING:
                 deadline = time.monotonic() + _KILL_AFTER
         for rank in running:
@@ -66,6 +81,7 @@ def supervise(ranks: list[Outcome], *, wrapped: bool) -> None:
                 rank.terminated = failed
             _send(late, signal.SIGKILL if told else signal.SIGTERM, whole_session=told or wrapped)
             deadline, told = time.monotonic() + _KILL_AFTER, True
+    return stopped
 
 
 def _status(pid: int) -> int | None:

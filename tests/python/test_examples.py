@@ -13,12 +13,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE = EXAMPLES / "train_lm.py"
 
 
-def test_the_example_learns():
-    result = launch("run", "-n", "2", EXAMPLE, "--steps", "40")
+def test_the_example_learns_and_resumes(tmp_path):
+    arguments = (EXAMPLE, "--steps", "40", "--save", tmp_path)
+    result = launch("run", "-n", "2", *arguments)
     losses = [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", result.stdout)]
     assert losses[-1] < losses[0] - 1
     assert "replicas are identical" in result.stdout
     assert "40 rounds" in result.stderr
+    assert f"40  validation loss {losses[-1]:.3f}" in launch("run", "-n", "3", *arguments).stdout
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "No such file"), ("", "is empty")])

@@ -1,0 +1,133 @@
+"""Jobs that are killed, restarted and told to stop. LOCKSTEP_KILLS sets the number of kills."""
+
+import gzip
+import os
+import random
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from commands import LOCKSTEP, TRAINING, finish, free_port, launch, leftovers, script, start
+
+JOB = str(Path(__file__).with_name("scripts") / "resumable.py")
+KILLS = int(os.environ.get("LOCKSTEP_KILLS", "8"))
+KILLS_PER_JOB = 4
+
+
+def steps_of(folder, rank=0):
+    """The time, the restarts, the step and the process of each step so far."""
+    log = folder / f"rank{rank}"
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    return [(float(when), *map(int, rest)) for when, *rest in map(str.split, lines)]
+
+
+def await_step(folder, wanted, rank=0):
+    deadline = time.monotonic() + 90
+    while not (found := [step for step in steps_of(folder, rank) if wanted(*step)]):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return found[0]
+
+
+def kill_after_restart(folder, restarts, draw):
+    """Returns when that was."""
+    rank = draw.randrange(2)
+    *_, pid = await_step(folder, lambda _, count, *rest: count == restarts, rank)
+    time.sleep(draw.uniform(0, 0.08))
+    os.kill(pid, signal.SIGKILL)
+    return time.monotonic()
+
+
+def ends(result):
+    return re.findall(r"ended at .*", result.stdout)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    result = launch("run", "-n", "2", JOB, tmp_path_factory.mktemp("job"))
+    assert len(ends(result)) == 2, result.stderr
+    return ends(result)
+
+
+@pytest.mark.parametrize("seed", range(KILLS // KILLS_PER_JOB))
+def test_a_job_that_is_killed_ends_with_the_same_bits(tmp_path, undisturbed, seed):
+    job = start([*LOCKSTEP, "run", "-n", "2", f"--max-restarts={KILLS_PER_JOB}", JOB, tmp_path])
+    draw = random.Random(seed)
+    for restarts in range(KILLS_PER_JOB):
+        kill_after_restart(tmp_path, restarts, draw)
+    result = finish(job)
+    assert (result.returncode, ends(result)) == (0, undisturbed), result.stderr
+    assert len(re.findall(r"rank \d ended by signal 9", result.stderr)) == KILLS_PER_JOB
+    assert f"restart {KILLS_PER_JOB} of {KILLS_PER_JOB}" in result.stderr
+    assert len(os.listdir(tmp_path / "saved")) == 2
+    assert not leftovers({step[-1] for rank in (0, 1) for step in steps_of(tmp_path, rank)})
+
+
+@pytest.mark.parametrize("target", ["launcher", "one rank"])
+def test_sigterm_stops_all_ranks_at_one_step_and_the_job_resumes(tmp_path, undisturbed, target):
+    command = [*LOCKSTEP, "run", "-n", "2", "--max-restarts=3", JOB, tmp_path]
+    job = start(command)
+    *_, pid = await_step(tmp_path, lambda *_: True, rank=1)
+    os.kill(job.pid if target == "launcher" else pid, signal.SIGTERM)
+    result = finish(job)
+    first, second = re.findall(r"stopped at \d+", result.stdout)
+    assert (result.returncode, first) == (0, second)
+    assert ends(finish(start(command))) == undisturbed
+    assert [step for _, _, step, _ in steps_of(tmp_path)] == list(range(1, 61))
+
+
+@pytest.mark.parametrize(
+    ("fault", "attempts", "words"),
+    [
+        ("assert rank == 0, 'flaky'; step()", 3, "AssertionError: flaky"),
+        ("dist.all_reduce(torch.zeros(1 + rank))", 1, "MismatchError"),
+        ("step() if rank else dist.barrier()", 1, "DeadlockError"),
+        ("model.module.bias.data += rank; lockstep.verify(model)", 1, "DivergenceError"),
+        ("os.kill(os.getppid(), signal.SIGTERM); time.sleep(60)", 1, "signal 15"),
+    ],
+)
+def test_only_what_may_not_recur_is_retried(tmp_path, fault, attempts, words):
+    begin = "rank or print('attempt', os.environ['TORCHELASTIC_RESTART_COUNT']); dist.barrier()\n"
+    result = launch("run", "-n", "2", "--max-restarts=2", script(tmp_path, TRAINING, begin, fault))
+    assert result.returncode != 0
+    assert re.findall(r"attempt (\d)", result.stdout) == list(map(str, range(attempts)))
+    assert result.stderr.count(words) == attempts
+
+
+def test_the_elastic_agent_restarts_and_takes_on_another_host(tmp_path):
+    agent = [*LOCKSTEP, "run", "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d"]
+    agent += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1", "--rdzv-id=job"]
+    agent += ["--rdzv-conf=last_call_timeout=1", JOB, tmp_path]
+    hosts = [start(agent, LOCKSTEP_HOST_ID="a", EPOCHS="1000000", WORKERS="0")]
+    try:
+        await_step(tmp_path, lambda _, restarts, step, pid: step > 10)
+        hosts.append(start(agent, LOCKSTEP_HOST_ID="b", EPOCHS="1000000", WORKERS="0"))
+        *_, joined_at, pid = await_step(tmp_path, lambda *_: True, rank=1)
+        assert joined_at > 10
+        await_step(tmp_path, lambda _, restarts, step, pid: step > joined_at + 6, rank=1)
+        os.kill(pid, signal.SIGKILL)
+        *_, resumed_at, _ = await_step(tmp_path, lambda *step: step[-1] != pid, rank=1)
+        assert resumed_at > joined_at
+    finally:
+        for host in hosts:
+            host.terminate()
+        for host in hosts:
+            finish(host)
+
+
+def test_a_failed_rank_still_runs_its_exit_handlers_and_writes_its_files(tmp_path):
+    body = f"""
+        import atexit, gzip
+        os.chdir({str(tmp_path)!r})
+        atexit.register(print, "handler", end="")
+        packed = gzip.open("packed", "wt")
+        torch.kept = open("kept", "w")
+        for file in (packed, torch.kept):
+            file.write("all of it")
+        raise ValueError
+    """
+    assert launch("run", "--max-restarts=1", script(tmp_path, body)).stdout == "handler" * 2
+    assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"all of it"
+    assert (tmp_path / "kept").read_text() == "all of it"
