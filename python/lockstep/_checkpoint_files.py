@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import pickle
 import re
 import shutil
 from dataclasses import asdict, dataclass
@@ -72,11 +73,14 @@ def digest(state: object, path: Path | None = None) -> str:
             raise sink.error
     if path:
         _sync(path)
-        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        try:
+            torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) or ["an object"]
             raise TypeError(
                 f"{path.name} would hold {', '.join(classes)}, which cannot be loaded without "
-                "running code. Use tensors and plain values, or add_safe_globals()"
-            )
+                "running code. Have state_dict() give tensors, numbers, strings, lists and dicts"
+            ) from error
     return str(sink.hash.hexdigest())
 
 

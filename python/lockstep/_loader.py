@@ -1,5 +1,7 @@
 """What a sampler has to know of the DataLoader that draws on it, from its private parts."""
 
+import contextlib
+import os
 import sys
 import traceback
 import weakref
@@ -18,7 +20,7 @@ class Pass:
         self.exhausted = False
         self._length = length
         self._loader: dict[str, Any] | None = None
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         owners = (f.f_locals.get("self") for f in frames if f.f_code.co_filename == _FILE)
         iterator = next((each for each in owners if isinstance(each, _Iterator)), None)
         if iterator is None:
@@ -28,6 +30,9 @@ class Pass:
         batches = iterator._index_sampler
         plain = type(batches) is BatchSampler and batches.sampler is sampler
         self._batch_size = batches.batch_size if plain else 1 if batches is sampler else 0
+        if any(f.f_globals.get("__name__") == "accelerate.data_loader" for f in frames):
+            self._batch_size = 0  # it holds a batch back
+        _workers.update(self._loader.get("_workers", ()))
         self._ended = not length or (plain and batches.drop_last and length < self._batch_size)
         self._notice_the_end(iterator)
 
@@ -61,13 +66,23 @@ class Pass:
         if not (self._batch_size and self._loader.get("_in_order", True)):
             raise NotImplementedError(
                 "The sampler cannot tell which samples have been trained on, because the loader "
-                "has in_order=False or a batch sampler of its own. Save between epochs."
+                "has in_order=False or a batch sampler of its own, or is Accelerate's. "
+                "Save between epochs."
             )
         return min(self._length, self.batches() * self._batch_size)
 
 
 _Iterator = dataloader._BaseDataLoaderIter
 _FILE = _Iterator.__next__.__code__.co_filename
+_workers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def shelter_workers() -> None:
+    """From signals to this process's group. They end by themselves when this process has."""
+    while _workers:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # it has ended, or was not forked
+            pid = _workers.pop().pid
+            os.setpgid(pid, pid)
 
 
 def take_back_the_seed(before: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from . import _torch
+from . import _loader, _torch
 
 
 @functools.cache
@@ -29,6 +29,8 @@ def _request() -> threading.Event:
 
 
 def requested_anywhere() -> bool:
+    if "LOCKSTEP_STORE_PORT" not in os.environ:  # the elastic agent signals whole groups
+        _loader.shelter_workers()
     if not dist.is_initialized():
         return _request().is_set()
     flag = torch.tensor(_request().is_set(), device=_torch.object_device())

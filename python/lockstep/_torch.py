@@ -1,6 +1,7 @@
 """Everything that uses PyTorch's private interfaces, or that differs between its versions."""
 
 import functools
+import operator
 import os
 import sys
 import traceback
@@ -12,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.utils import _to_kwargs
+from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +41,39 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 def object_device() -> str:
     """One on which the default group takes tensors, and the CPU if it can."""
     return c10d._get_object_coll_device()
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def new_nccl_backend(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, options: Any
+) -> Any:
+    if not isinstance(options, dist.ProcessGroupNCCL.Options):
+        options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def move_inputs(inputs: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    """As PyTorch's own wrapper does."""
+    if not (inputs or kwargs):
+        return inputs, kwargs
+    (inputs,), (kwargs,) = _to_kwargs(inputs, kwargs, device, device.type != "cpu")
+    return inputs, kwargs
+
+
+def map_leaves(kind: Any, change: Callable[[Any], Any], state: Any) -> Any:
+    """Gives the very same state if nothing changes."""
+    leaves, structure = _pytree.tree_flatten(state)
+    changed = [change(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves]
+    if all(map(operator.is_, leaves, changed)):
+        return state
+    result = _pytree.tree_unflatten(changed, structure)
+    if hasattr(state, "_metadata"):  # the versions of a module's layers
+        result._metadata = state._metadata
+    return result
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:

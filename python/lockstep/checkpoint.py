@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from . import _checkpoint_files as files
-from . import _termination
+from . import _termination, _torch
 from ._random import GeneratorState, RandomState
 from ._stock import Stock
 from .errors import CheckpointError
@@ -51,7 +52,7 @@ class Checkpointer:
         """
         if (step := operator.index(step)) < 0:
             raise ValueError(f"step cannot be negative, and is {step}.")
-        states = {name: entry.state_dict() for name, entry in self._entries.items()}
+        states = {name: _portable(entry.state_dict()) for name, entry in self._entries.items()}
         failure, first = f"cannot save step {step} to {self.directory}", _rank() == 0
         begun = _together(failure, lambda: (step, files.begin(self.directory) if first else ""))
         partial = self.directory / begun[0][1]
@@ -123,6 +124,13 @@ def _stateful(entry: Any) -> Any:
     if isinstance(entry, Stock):
         return _stateful(entry.module)
     return _stateful(entry._orig_mod) if hasattr(entry, "_orig_mod") else entry
+
+
+def _portable(state: Any) -> Any:
+    """The same on ranks with different GPUs, and without NumPy's scalars, as schedules give."""
+    if numpy := sys.modules.get("numpy"):
+        state = _torch.map_leaves(numpy.generic, lambda value: value.item(), state)
+    return _torch.map_leaves(torch.Tensor, torch.Tensor.cpu, state)
 
 
 def _write(failure: str, partial: Path, step: int, states: dict[str, Any]) -> files.Manifest:

@@ -33,6 +33,7 @@ class DistributedSampler(data.DistributedSampler[int]):
         if exact and drop_last:
             raise ValueError("exact=True loses no sample, so it cannot go with drop_last=True.")
         self.exact = exact
+        self._resumed_with: torch.Tensor | None = None  # the random state
         self._begin(0)
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
 
@@ -40,7 +41,6 @@ class DistributedSampler(data.DistributedSampler[int]):
         self._epoch = epoch
         self._start = start  # in the epoch's order, over all ranks
         self._pass: Pass | None = None
-        self._resumed_with: torch.Tensor | None = None  # the random state
 
     @property
     def epoch(self) -> int:
@@ -76,10 +76,15 @@ class DistributedSampler(data.DistributedSampler[int]):
         indices = order[(self._start + places) % max(size, 1)].tolist()
         self._pass = this = Pass(self, len(indices))
         # The run that was not interrupted had its loader's iterator, or its workers, already.
-        if self._resumed_with is not None and (self._start or (this.keeps_workers and self._epoch)):
-            take_back_the_seed(self._resumed_with)
+        resumed_with = self._resumed_with
+        if resumed_with is not None and (self._start or (this.keeps_workers and self._epoch)):
+            take_back_the_seed(resumed_with)
         for this.drawn, index in enumerate(indices, 1):
             yield index
+            if self._resumed_with is not resumed_with:
+                raise RuntimeError(
+                    "The sampler's state was loaded during a pass. Load it before iter(loader)."
+                )
         this.exhausted = True
 
     def state_dict(self) -> dict[str, int]:

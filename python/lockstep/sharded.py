@@ -62,8 +62,7 @@ class ShardedOptimizer(optim.Optimizer):
         self.defaults, self.state = self._inner.defaults, self._inner.state
         if self.defaults.get("differentiable"):
             raise ValueError("A sharded step is not differentiable.")
-        for whole, own in zip(self.param_groups, self._inner.param_groups, strict=True):
-            whole.update(_settings(own))
+        self._take_settings_back()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -80,7 +79,13 @@ class ShardedOptimizer(optim.Optimizer):
         loss = torch.enable_grad()(closure)() if closure else None
         self._pass_settings_on()
         self._shards.step(self.param_groups, self._inner.step)
+        self._take_settings_back()
         return loss
+
+    def _take_settings_back(self) -> None:
+        """Some optimizers count their steps there."""
+        for whole, own in zip(self.param_groups, self._inner.param_groups, strict=True):
+            whole.update(_settings(own))
 
     def _pass_settings_on(self) -> None:
         if sum(len(group["params"]) for group in self.param_groups) != len(self._pieces):

@@ -11,8 +11,14 @@ import time
 
 from .outcome import Outcome
 
-_ENDING = {signal.SIGTERM, signal.SIGHUP}
-STOPPING = _ENDING | {signal.SIGINT, signal.SIGQUIT}
+
+def _heeded(*signals: signal.Signals) -> set[signal.Signals]:
+    """Under nohup, for one. A signal that is blocked would arrive although it is ignored."""
+    return {each for each in signals if signal.getsignal(each) != signal.SIG_IGN}
+
+
+_ENDING = _heeded(signal.SIGTERM, signal.SIGHUP)
+STOPPING = _ENDING | _heeded(signal.SIGINT, signal.SIGQUIT)
 _FORWARDED = STOPPING | {signal.SIGUSR1, signal.SIGUSR2}
 #: These have to be blocked in every thread of the launcher.
 SIGNALS = _FORWARDED | {signal.SIGCHLD, signal.SIGTSTP}

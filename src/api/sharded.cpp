@@ -93,7 +93,7 @@ void ShardedOptimizer<Inner>::deal_new_groups() {
   } else {
     inner_.emplace(own, static_cast<const Options&>(defaults()));
   }
-  TORCH_CHECK(pieces_.size() == size(),
+  TORCH_CHECK(pieces_.size() == parameters_of(*this).size(),
               "A ShardedOptimizer takes further parameters only through add_param_group().");
 }
 

@@ -1,5 +1,6 @@
 """Checkpointer: what it restores, and what becomes of damage and of other people's files."""
 
+import collections
 import errno
 import json
 import os
@@ -201,3 +202,13 @@ def test_an_entry_that_was_not_saved_is_an_error(tmp_path):
 def test_ranks_that_disagree_save_nothing(tmp_path, body, words):
     assert words in report_of(CheckpointError, lambda rank: body(rank, tmp_path))
     assert not list(tmp_path.rglob("*.json"))
+
+
+def test_numpy_scalars_are_saved_as_numbers_and_nothing_unreadable_is_saved(tmp_path):
+    box = Box({"lr": [numpy.cos(1.0)]})
+    checkpointer = Checkpointer(tmp_path, box=box)
+    checkpointer.save(1)
+    box.value = collections.deque([1])
+    with torch.serialization.safe_globals([collections.deque]), pytest.raises(CheckpointError):
+        checkpointer.save(2)
+    assert (checkpointer.load(), box.value) == (1, {"lr": [numpy.cos(1.0)]})

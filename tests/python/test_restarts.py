@@ -65,15 +65,17 @@ def test_a_job_that_is_killed_ends_with_the_same_bits(tmp_path, undisturbed, see
     assert not leftovers({step[-1] for rank in (0, 1) for step in steps_of(tmp_path, rank)})
 
 
-@pytest.mark.parametrize("target", ["launcher", "one rank"])
+@pytest.mark.parametrize("target", ["launcher", "one rank", "agent"])
 def test_sigterm_stops_all_ranks_at_one_step_and_the_job_resumes(tmp_path, undisturbed, target):
     command = [*LOCKSTEP, "run", "-n", "2", "--max-restarts=3", JOB, tmp_path]
-    job = start(command)
+    agent = ["--local-ranks-filter=0,1"] if target == "agent" else []
+    job = start([*command[:2], *agent, *command[2:]])
     *_, pid = await_step(tmp_path, lambda *_: True, rank=1)
-    os.kill(job.pid if target == "launcher" else pid, signal.SIGTERM)
+    os.kill(pid if target == "one rank" else job.pid, signal.SIGTERM)
     result = finish(job)
     first, second = re.findall(r"stopped at \d+", result.stdout)
-    assert (result.returncode, first) == (0, second)
+    assert first == second
+    assert agent or result.returncode == 0
     assert ends(finish(start(command))) == undisturbed
     assert [step for _, _, step, _ in steps_of(tmp_path)] == list(range(1, 61))
 
@@ -131,3 +133,9 @@ def test_a_failed_rank_still_runs_its_exit_handlers_and_writes_its_files(tmp_pat
     assert launch("run", "--max-restarts=1", script(tmp_path, body)).stdout == "handler" * 2
     assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"all of it"
     assert (tmp_path / "kept").read_text() == "all of it"
+
+
+def test_under_nohup_a_hangup_is_no_request_to_stop(tmp_path):
+    body = "os.kill(os.getppid(), signal.SIGHUP); time.sleep(0.3); sys.exit(3)"
+    result = finish(start(["nohup", *LOCKSTEP, "run", "--max-restarts=1", script(tmp_path, body)]))
+    assert "restart 1 of 1" in result.stderr

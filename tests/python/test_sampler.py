@@ -88,3 +88,11 @@ def test_what_cannot_resume_is_refused():
         sampler.state_dict()
     with pytest.raises(ValueError, match="now has 20"):
         sampler.load_state_dict({"epoch": 0, "position": 4, "size": 21, "seed": 0})
+
+
+def test_loading_after_the_workers_have_started_is_an_error():
+    sampler = DistributedSampler(range(100), 2, 0)
+    batches = iter(data.DataLoader(range(100), 2, sampler=sampler, num_workers=1))
+    sampler.load_state_dict({"epoch": 0, "position": 4, "size": 100, "seed": 0})
+    with pytest.raises(RuntimeError, match="before iter"):
+        next(batches)
