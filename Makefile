@@ -12,7 +12,7 @@ CORES := $(shell nproc)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk '/MemAvailable/ \
   {n = int($$2 / 2e6); print (n < 1 ? 1 : n > $(CORES) ? $(CORES) : n)}' /proc/meminfo)
 
-.PHONY: demo test test-cpp test-python lint format install clean
+.PHONY: demo test test-cpp test-python test-gpu lint format install clean
 
 demo: install
 	$(VENV)/bin/lockstep run -n 2 examples/train_lm.py
@@ -31,6 +31,17 @@ test-cpp: $(VENV)/tools
 	  cmake --build $$folder; \
 	  $$folder/tests/cpp/lockstep_tests --gtest_brief=1; \
 	done
+
+# With the active Python's own PyTorch, pytest and scikit-build-core: nothing is downloaded.
+test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
+test-gpu: export PATH := $(OUTER_PATH)
+test-gpu:
+	@if ! $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
+	  echo "Skipped: $(PYTHON) has no PyTorch that sees a GPU."; exit 0; fi; set -ex; \
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --upgrade \
+	  --target $(PYTHONPATH) -Cbuild-dir=build/gpu/package .; \
+	$(PYTHON) -m pytest tests/gpu; \
+	$(PYTHON) -m lockstep run --no-swap --no-tag benchmarks/gpu_steps.py
 
 lint: $(VENV)/linters
 	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)

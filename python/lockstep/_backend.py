@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import _summary, _torch
+from . import _cuda, _summary, _torch
 from ._extension import core
 
 NAME = "lockstep"
@@ -23,7 +23,9 @@ _companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakK
 
 @functools.cache
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create_backend, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(
+        NAME, _create_backend, extended_api=True, devices=_cuda.device_types()
+    )
     _torch.allow_monitored_barrier(NAME)
     _torch.skip_the_stores_roll_call(lambda asked: asked == NAME, core.raise_rank_0_absent)
     atexit.register(_leave_jobs)
@@ -40,6 +42,7 @@ def group_behind(group: dist.ProcessGroup) -> Any:
     store = dist.PrefixStore("companion", store)
     name = f"{group.group_name} on {dist.get_backend(group)}"
     _companions[group] = _open(store, group.rank(), ranks, name, _torch.timeout_of(group))
+    _cuda.lend_nccl(_companions[group], group)
     return _companions[group]
 
 
@@ -63,13 +66,16 @@ def _open(store: dist.Store, rank: int, ranks: list[int], name: str, timeout: ti
     return job.new_group(name, [] if whole else list(range(len(ranks))), timeout)
 
 
-def _create_backend(options: Any, _backend_options: object) -> Any:
+def _create_backend(options: Any, backend_options: object) -> Any:
     global _world  # noqa: PLW0603
     rank, name, timeout = options.group_rank, options.group_id, options.timeout
     if ranks := options.global_ranks_in_group:
-        return _open(options.store, rank, ranks, name, timeout).backend(False)
-    _world = _join(options.store, rank, list(range(options.group_size)), timeout)
-    return _world.new_group(name, [], timeout).backend(True)
+        group = _open(options.store, rank, ranks, name, timeout)
+    else:
+        _world = _join(options.store, rank, list(range(options.group_size)), timeout)
+        group = _world.new_group(name, [], timeout)
+    _cuda.offer_nccl(group, options.store, rank, options.group_size, timeout, backend_options)
+    return group.backend(not ranks)
 
 
 def _leave_jobs() -> None:

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from . import _global_hooks
+from . import _global_hooks, _torch
 
 if TYPE_CHECKING:
     from .parallel import DistributedDataParallel
@@ -59,7 +60,11 @@ class Shadow(JoinHook):
         for key in ranks[root][1]:
             # One that only some ranks have, or that holds other models too, is the user's business.
             if None not in key and all(key in keys for _, keys in ranks):
-                state = [by_parameters[key].state_dict()]
+                state = [
+                    _torch.map_leaves(
+                        torch.Tensor, torch.Tensor.cpu, by_parameters[key].state_dict()
+                    )
+                ]
                 dist.broadcast_object_list(state, group=group, group_src=root)
                 if not is_last_joiner:
                     by_parameters[key].load_state_dict(state[0])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import _backend
+from . import _backend, _cuda
 from ._extension import core
 
 
@@ -16,7 +16,7 @@ def init(timeout: timedelta = dist.default_pg_timeout) -> None:
 
     Finds this process's rank under `lockstep run`, torchrun, srun, Open MPI or MPICH, and runs as
     the only rank without a launcher. Afterwards RANK, WORLD_SIZE and, if the launcher says,
-    LOCAL_RANK are in the environment.
+    LOCAL_RANK are in the environment, and this rank's GPU, if there is any, is the current device.
 
     Args:
         timeout: the longest that a rank waits for a slow one, at the start and in any call.
@@ -24,6 +24,7 @@ def init(timeout: timedelta = dist.default_pg_timeout) -> None:
     if dist.is_initialized():
         return
     place = core.discover(dict(os.environb))
+    _cuda.pick_device(place.local_rank)
     store = core.start(place, timeout)
     dist.init_process_group(
         _backend.NAME, store=store, rank=place.rank, world_size=place.size, timeout=timeout

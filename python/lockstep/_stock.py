@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as Stock
 
+from . import _torch
+
 
 def _refuse(name: str, reason: str) -> NoReturn:
     raise NotImplementedError(f"Lockstep's DistributedDataParallel has no {name}: {reason}.")
@@ -124,7 +126,9 @@ class StockInterface(Stock):
 
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
         self._replica.refresh()
-        return inputs, kwargs
+        return (
+            _torch.move_inputs(inputs, kwargs, self.device) if self.device_ids else (inputs, kwargs)
+        )
 
     def _post_forward(self, output: Any) -> Any:
         return self._replica.watch_output(output)

@@ -24,6 +24,7 @@ def install() -> None:
 def _backend_for(asked: str) -> str:
     """`asked` is a name, "undefined" for the default, or pairs such as "cpu:gloo,cuda:nccl"."""
     names = {pair.rpartition(":")[2] for pair in asked.lower().split(",")}
-    # Lockstep's groups carry CPU tensors only, so one that may be meant for a GPU stays as it is.
-    ours = {"gloo"} if torch.accelerator.is_available() else {"gloo", "nccl", "undefined"}
+    # The default is left to an accelerator that is not CUDA.
+    other = getattr(torch.accelerator.current_accelerator(), "type", "cuda") != "cuda"
+    ours = {"gloo", "nccl"} if other else {"gloo", "nccl", "undefined"}
     return _backend.NAME if names <= ours else asked

@@ -19,6 +19,8 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002
+        if input.is_cuda:  # PyTorch has fused kernels there
+            return super().forward(input)
         if not (
             self.training and dist.is_initialized() and dist.get_world_size(self.process_group) > 1
         ):

@@ -21,6 +21,7 @@ from .errors import MismatchError
 from .stats import Stats
 
 _MEBIBYTE = 1 << 20
+Device = int | str | torch.device
 
 
 class DistributedDataParallel(StockInterface):
@@ -37,8 +38,8 @@ class DistributedDataParallel(StockInterface):
     def __init__(
         self,
         module: nn.Module,
-        device_ids: Sequence[int | torch.device] | None = None,
-        output_device: int | torch.device | None = None,
+        device_ids: Sequence[Device] | None = None,
+        output_device: Device | None = None,
         dim: int = 0,
         broadcast_buffers: bool | None = None,
         init_sync: bool = True,
@@ -59,7 +60,7 @@ class DistributedDataParallel(StockInterface):
         lazy_bucket_allocation: bool = False,
     ) -> None:
         nn.Module.__init__(self)
-        _check_module(module, device_ids, output_device)
+        _check_module(module)
         if mixed_precision is not None:
             raise NotImplementedError(
                 "Lockstep does not take mixed_precision, which swaps the parameters' memory in "
@@ -73,9 +74,11 @@ class DistributedDataParallel(StockInterface):
         self.process_group = _choose_group(process_group, device_mesh)
         if device_mesh is not None:
             self.device_mesh = device_mesh
-        self.device = torch.device("cpu")
-        self.device_type = "cpu"
-        self.device_ids = self.output_device = None
+        devices = list(dict.fromkeys(parameter.device for parameter in module.parameters()))
+        self.device = devices[0] if devices else torch.device("cpu")
+        self.device_type = self.device.type
+        self.is_multi_device_module = len(devices) > 1
+        self.device_ids, self.output_device = _choose_devices(devices, device_ids, output_device)
         self.dim = dim
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self.find_unused_parameters = find_unused_parameters
@@ -118,7 +121,10 @@ class DistributedDataParallel(StockInterface):
         if self._first_forward or self._join_config.throw_on_early_termination:
             self._before_forward()
         # Stock's way has torch.compile cut the graph into buckets, which pays if they leave early.
-        run = self._run_ddp_forward if self._spans_hosts else self.module
+        early = self._spans_hosts or self.device_type != "cpu"
+        run = self._run_ddp_forward if early else self.module
+        if self.device_ids:
+            inputs, kwargs = _torch.move_inputs(inputs, kwargs, self.device)
         replica = self._replica
         replica.begin_forward()
         try:
@@ -212,6 +218,12 @@ class DistributedDataParallel(StockInterface):
         by_all = {"divide_by_initial_world_size": divide_by_initial_world_size}
         return TidyJoin([self], enable, throw_on_early_termination, **by_all)
 
+    @property
+    def join_device(self) -> torch.device:
+        """A count on the device would have to be read there, and would hold the buckets up."""
+        on_cpu = "cpu:" in dist.get_backend_config(self.process_group)
+        return torch.device("cpu") if on_cpu else self.device
+
     def join_hook(self, **kwargs: Any) -> JoinHook:
         self._replica.begin_join(kwargs.get("divide_by_initial_world_size", True))
         self._replica.set_notifying(True)
@@ -303,7 +315,7 @@ def _from_stock(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if not hasattr(StockInterface, name)} | own
 
 
-def _check_module(module: nn.Module, device_ids: object, output_device: object) -> None:
+def _check_module(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"DistributedDataParallel wraps a torch.nn.Module, not {type(module)}.")
     for name, parameter in module.named_parameters():
@@ -312,22 +324,41 @@ def _check_module(module: nn.Module, device_ids: object, output_device: object) 
                 f"The parameter '{name}' is uninitialized. Run a forward pass through the module "
                 "before wrapping it, so that its lazy layers get their shapes."
             )
-    if any(not parameter.is_cpu for parameter in module.parameters()):
-        raise NotImplementedError(
-            "Lockstep wraps models on the CPU only. Leave a GPU's to PyTorch: unset LOCKSTEP, "
-            "or pass --no-swap to `lockstep run`."
-        )
-    if device_ids or output_device:
-        raise ValueError(
-            "device_ids and output_device are for a module on a GPU, and this one is on the CPU. "
-            f"Leave them out; got {device_ids} and {output_device}."
-        )
+    on_cpu = all(parameter.is_cpu for parameter in module.parameters())
     for name, layer in module.named_modules():
-        if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm):
+        if on_cpu and isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm):
             raise ValueError(
                 f"'{name}' is a torch.nn.SyncBatchNorm, which needs a GPU. "
                 "Use lockstep.SyncBatchNorm.convert_sync_batchnorm(module)."
             )
+
+
+def _choose_devices(
+    devices: list[torch.device], device_ids: Sequence[Device] | None, output_device: Device | None
+) -> tuple[Any, Any]:
+    """The indices for `device_ids` and `output_device`."""
+    if not device_ids and not output_device:
+        return None, None
+    if len(devices) != 1 or devices[0].type == "cpu":
+        raise ValueError(
+            "device_ids and output_device are for a module on one GPU, and this one is on "
+            f"{', '.join(map(str, devices)) or 'none'}. "
+            f"Leave them out; got {device_ids} and {output_device}."
+        )
+    own = devices[0].index
+
+    def index_of(device: Device) -> int:
+        index = device if isinstance(device, int) else torch.device(device).index
+        return torch.accelerator.current_device_index() if index is None else index
+
+    if not device_ids:
+        return None, None
+    if list(map(index_of, device_ids)) != [own]:
+        raise ValueError(
+            f"device_ids is {device_ids}, but the module is on {devices[0]}. "
+            f"Pass device_ids=[{own}], or move the module first."
+        )
+    return [own], own if output_device is None else index_of(output_device)
 
 
 def _choose_group(group: Any, mesh: Any) -> Any:

@@ -126,7 +126,8 @@ Group::Group(std::shared_ptr<comm::Group> group)
     : group_(std::move(group)), backend_(comm::make_bare_backend(group_)) {}
 
 void Group::set_engine(c10::intrusive_ptr<c10d::Backend> engine, c10::DeviceType device) const {
-  group_->set_engine(std::move(engine), device);
+  TORCH_CHECK_VALUE(engine, "set_engine got no backend");
+  group_->set_engine({device, [engine = std::move(engine)] { return engine; }});
 }
 
 void Group::barrier(Site site) const {

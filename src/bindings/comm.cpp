@@ -1,6 +1,7 @@
 // Jobs, groups and the c10d backend.
 
 #include <pybind11/chrono.h>
+#include <pybind11/functional.h>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -11,6 +12,7 @@
 namespace lockstep::bindings {
 
 void bind_comm(py::module_& module) {
+  using comm::EngineOffer;
   using comm::Group;
   using comm::Job;
   using comm::Place;
@@ -30,8 +32,9 @@ void bind_comm(py::module_& module) {
   py::class_<Group, std::shared_ptr<Group>>(module, "Group")
       .def("backend", &comm::make_backend)
       .def("set_engine",
-           [](Group& group, c10::intrusive_ptr<c10d::Backend> engine, const c10::Device& device) {
-             group.set_engine(std::move(engine), device.type());
+           [](Group& group, const c10::Device& device, decltype(EngineOffer::make) make,
+              decltype(EngineOffer::identify) identify, bool exclusive) {
+             group.set_engine({device.type(), std::move(make), std::move(identify), exclusive});
            })
       .def("next_model", &Group::next_model)
       .def_property_readonly("spans_hosts",

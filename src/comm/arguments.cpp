@@ -10,8 +10,10 @@ namespace lockstep::comm {
 
 void Arguments::inputs(Tensors tensors) {
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_VALUE(tensor.is_cpu(), name(), " on a Lockstep group takes CPU tensors, not ",
-                      tensor.device());
+    TORCH_CHECK_VALUE(!tensor.is_meta(), name(), " cannot take meta tensors, which have no values");
+    TORCH_CHECK_VALUE(device.value_or(tensor.device()) == tensor.device(), name(),
+                      " needs tensors on one device, and got ", *device, " and ", tensor.device());
+    device = tensor.device();
     TORCH_CHECK_VALUE(
         tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), name(),
         " takes plain dense tensors only");

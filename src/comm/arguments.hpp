@@ -26,7 +26,7 @@ class Arguments {
     return list.front();
   }
 
-  // All tensors of a call must have one dtype, which goes into the signature.
+  // All tensors of a call must be on one device, and have one dtype, which goes into the signature.
   void inputs(Tensors tensors);
   void outputs(Tensors tensors);
 
@@ -46,7 +46,7 @@ class Arguments {
   std::vector<int64_t> counts(const at::Tensor& tensor, const std::vector<int64_t>& splits) const;
 
   watch::Signature signature;
-  c10::DeviceType device = c10::kCPU;
+  std::optional<c10::Device> device;
 
  private:
   std::string_view name() const { return signature.operation.text; }

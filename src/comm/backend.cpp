@@ -1,10 +1,7 @@
 #include "comm/backend.hpp"
 
-#include "comm/arguments.hpp"
+#include "comm/launcher.hpp"
 #include "comm/operations.hpp"
-#include "comm/work.hpp"
-#include "watch/language.hpp"
-#include "watch/text.hpp"
 
 namespace lockstep::comm {
 namespace {
@@ -14,7 +11,6 @@ using c10d::OpType;
 using shm::Collectives;
 using Tensors = std::vector<Tensor>;
 using Lists = std::vector<Tensors>;
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 Tensors joined(const Lists& lists) {
   Tensors all;
@@ -24,27 +20,11 @@ Tensors joined(const Lists& lists) {
   return all;
 }
 
-std::string describe(const shm::Label& label) {
-  return watch::concat(dtype_name(static_cast<at::ScalarType>(label.dtype)).text, '[', label.count,
-                       ']');
-}
-
 std::vector<int64_t> counts_of(const Tensors& tensors) {
   std::vector<int64_t> counts(tensors.size());
   std::ranges::transform(tensors, counts.begin(), &Tensor::numel);
   return counts;
 }
-
-/// What a call's Work is made of, if it gets one.
-struct Label {
-  Label(OpType type, const char* title, at::ArrayRef<Tensor> inputs, at::ArrayRef<Tensor> outputs)
-      : type(type), title(title), inputs(inputs), outputs(outputs) {}
-
-  OpType type;
-  const char* title;
-  at::ArrayRef<Tensor> inputs;
-  at::ArrayRef<Tensor> outputs;
-};
 
 /// The same call on a device engine.
 auto by_engine(auto method, auto&... arguments) {
@@ -62,6 +42,7 @@ class Backend final : public c10d::Backend {
       : c10d::Backend(group->circle().me, group->circle().size()),
         group_(std::move(group)),
         kind_(kind),
+        launcher_(*group_, kind != Kind::bare),
         options_(c10::make_intrusive<Options>("lockstep", group_->timeout())) {
     init();
   }
@@ -82,13 +63,13 @@ class Backend final : public c10d::Backend {
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     Arguments call = arguments("barrier");
-    return launch(call, options, Label(OpType::BARRIER, "lockstep:barrier", {}, {}),
-                  [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
+    return launcher_.launch(call, options, Label(OpType::BARRIER, "lockstep:barrier", {}, {}),
+                            [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
   }
 
   // Any wait that times out names every rank that has not come.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
-    group_->calls()->run({.operation = "monitored_barrier"}, timeout(options),
+    group_->calls()->run({.operation = "monitored_barrier"}, launcher_.timeout(options),
                          [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
   }
 
@@ -97,7 +78,7 @@ class Backend final : public c10d::Backend {
     const int root = call.rank("src", options.rootRank);
     root == rank_ ? call.inputs(call.only(tensors)) : call.outputs(call.only(tensors));
     call.sizes(tensors);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::BROADCAST, "lockstep:broadcast", tensors, tensors),
         [tensor = tensors[0], root](Collectives& ranks, Wait& wait) {
           ops::broadcast(ranks, wait, tensor, root);
@@ -112,7 +93,7 @@ class Backend final : public c10d::Backend {
     }
     call.outputs(tensors);
     call.sizes(tensors);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::ALLREDUCE, "lockstep:all_reduce", tensors, tensors),
         [tensor = tensors[0], by = reducer(call, options, tensors[0])](
             Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by); },
@@ -129,19 +110,19 @@ class Backend final : public c10d::Backend {
     reducer(call, options, tensor);
     call.signature.sizes = tensor.sizes().vec();
     call.signature.detail = tensor.sparse_dim();
-    return launch(call, options,
-                  Label(OpType::_ALLREDUCE_SPARSE, "lockstep:sparse_all_reduce", tensors, tensors),
-                  [tensor, average](Collectives& ranks, Wait& wait) {
-                    const Unrecorded unrecorded;
-                    const Tensor sum = ops::sum_sparse(ranks, wait, tensor);
-                    if (average) {
-                      const bool whole = at::isIntegralType(sum.scalar_type(), true);
-                      sum._values().div_(
-                          ranks.size(),
-                          whole ? std::optional<std::string_view>("trunc") : std::nullopt);
-                    }
-                    tensor.copy_(sum);
-                  });
+    return launcher_.launch(
+        call, options,
+        Label(OpType::_ALLREDUCE_SPARSE, "lockstep:sparse_all_reduce", tensors, tensors),
+        [tensor, average](Collectives& ranks, Wait& wait) {
+          const Unrecorded unrecorded;
+          const Tensor sum = ops::sum_sparse(ranks, wait, tensor);
+          if (average) {
+            const bool whole = at::isIntegralType(sum.scalar_type(), true);
+            sum._values().div_(ranks.size(),
+                               whole ? std::optional<std::string_view>("trunc") : std::nullopt);
+          }
+          tensor.copy_(sum);
+        });
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -149,7 +130,7 @@ class Backend final : public c10d::Backend {
     Arguments call = arguments("all_reduce_coalesced");
     call.outputs(tensors);
     call.sizes(tensors);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::ALLREDUCE_COALESCED, "lockstep:all_reduce", tensors, tensors),
         [tensors, by = reducer(call, options, tensors[0])](Collectives& ranks, Wait& wait) {
           ops::all_reduce_coalesced(ranks, wait, tensors, by);
@@ -162,7 +143,7 @@ class Backend final : public c10d::Backend {
     const bool keep = call.rank("dst", options.rootRank) == rank_;
     keep ? call.outputs(call.only(tensors)) : call.inputs(call.only(tensors));
     call.sizes(tensors);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::REDUCE, "lockstep:reduce", tensors, tensors),
         [tensor = tensors[0], by = reducer(call, options, tensors[0]), keep](
             Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by, keep); },
@@ -177,7 +158,7 @@ class Backend final : public c10d::Backend {
     call.one_per_rank(outputs);
     call.sized_like(outputs[rank_], inputs[0]);
     call.sizes(outputs);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::ALLGATHER, "lockstep:all_gather", inputs, outputs),
         [input = inputs[0], outputs](Collectives& ranks, Wait& wait) {
           ops::all_gather(ranks, wait, input, outputs);
@@ -201,13 +182,14 @@ class Backend final : public c10d::Backend {
     call.outputs(joined(lists));
     call.sizes(inputs);
     call.one_per_rank(columns[0]);
-    return launch(call, options,
-                  Label(OpType::ALLGATHER_COALESCED, "lockstep:all_gather", inputs, joined(lists)),
-                  [inputs, columns](Collectives& ranks, Wait& wait) {
-                    for (size_t i = 0; i < inputs.size(); ++i) {
-                      ops::all_gather(ranks, wait, inputs[i], columns[i]);
-                    }
-                  });
+    return launcher_.launch(
+        call, options,
+        Label(OpType::ALLGATHER_COALESCED, "lockstep:all_gather", inputs, joined(lists)),
+        [inputs, columns](Collectives& ranks, Wait& wait) {
+          for (size_t i = 0; i < inputs.size(); ++i) {
+            ops::all_gather(ranks, wait, inputs[i], columns[i]);
+          }
+        });
   }
 
   WorkPtr _allgather_base(Tensor& output, Tensor& input,
@@ -221,7 +203,7 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override {
     Arguments call = arguments("all_gather_into_tensor");
     call.wholes_and_parts(outputs, inputs, true);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::_ALLGATHER_BASE, "lockstep:all_gather", inputs, outputs),
         [inputs, outputs](Collectives& ranks, Wait& wait) {
           for (size_t i = 0; i < inputs.size(); ++i) {
@@ -240,7 +222,7 @@ class Backend final : public c10d::Backend {
     call.one_per_rank(inputs);
     call.sized_like(outputs[0], inputs[rank_]);
     call.sizes(inputs);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::REDUCE_SCATTER, "lockstep:reduce_scatter", inputs, outputs),
         [inputs, output = outputs[0], by = reducer(call, options, inputs[0])](Collectives& ranks,
                                                                               Wait& wait) {
@@ -264,7 +246,7 @@ class Backend final : public c10d::Backend {
     for (const Tensor& input : inputs) {
       by.push_back(reducer(call, options, input));
     }
-    return launch(
+    return launcher_.launch(
         call, options,
         Label(OpType::_REDUCE_SCATTER_BASE, "lockstep:reduce_scatter", inputs, outputs),
         [inputs, outputs, by](Collectives& ranks, Wait& wait) {
@@ -282,7 +264,7 @@ class Backend final : public c10d::Backend {
     call.inputs(call.only(inputs));
     call.outputs(outputs);
     call.sizes(inputs);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::GATHER, "lockstep:gather", inputs, outputs),
         [input = inputs[0], outputs, root](Collectives& ranks, Wait& wait) {
           ops::gather(ranks, wait, input, outputs, root);
@@ -297,7 +279,7 @@ class Backend final : public c10d::Backend {
     call.inputs(inputs);
     call.outputs(call.only(outputs));
     call.sizes(outputs);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::SCATTER, "lockstep:scatter", inputs, outputs),
         [inputs, output = outputs[0], root](Collectives& ranks, Wait& wait) {
           ops::scatter(ranks, wait, inputs, output, root);
@@ -312,7 +294,7 @@ class Backend final : public c10d::Backend {
     call.outputs(outputs);
     call.one_per_rank(inputs);
     call.one_per_rank(outputs);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::ALLTOALL, "lockstep:all_to_all", inputs, outputs),
         [&circle = group_->circle(), inputs, outputs](Collectives& ranks, Wait& wait) {
           ops::all_to_all(ranks, wait, circle, inputs, outputs);
@@ -331,7 +313,7 @@ class Backend final : public c10d::Backend {
     call.outputs(output);
     const std::vector<int64_t> sent = call.counts(input, input_splits);
     const std::vector<int64_t> received = call.counts(output, output_splits);
-    return launch(
+    return launcher_.launch(
         call, options, Label(OpType::ALLTOALL_BASE, "lockstep:all_to_all", input, output),
         [&circle = group_->circle(), input, output, sent, received](Collectives& ranks,
                                                                     Wait& wait) {
@@ -348,121 +330,33 @@ class Backend final : public c10d::Backend {
   WorkPtr send(Tensors& tensors, int destination, int tag) override {
     Arguments call = arguments("send");
     call.inputs(call.only(tensors));
-    return post(call, work({OpType::SEND, "lockstep:send", tensors, tensors}),
-                call.rank("dst", destination), tag);
+    return launcher_.post(call, {OpType::SEND, "lockstep:send", tensors, tensors},
+                          call.rank("dst", destination), tag);
   }
 
   WorkPtr recv(Tensors& tensors, int source, int tag) override {
     Arguments call = arguments("recv");
     call.outputs(call.only(tensors));
-    return post(call, work({OpType::RECV, "lockstep:recv", tensors, tensors}),
-                call.rank("src", source), tag);
+    return launcher_.post(call, {OpType::RECV, "lockstep:recv", tensors, tensors},
+                          call.rank("src", source), tag);
   }
 
   WorkPtr recvAnysource(Tensors& tensors, int tag) override {
     Arguments call = arguments("recv");
     call.outputs(call.only(tensors));
     call.signature.role = "src";
-    return post(call, work({OpType::RECVANYSOURCE, "lockstep:recvAnySource", tensors, tensors}),
-                Post::kAnySource, tag);
+    return launcher_.post(call, {OpType::RECVANYSOURCE, "lockstep:recvAnySource", tensors, tensors},
+                          Post::kAnySource, tag);
   }
 
  private:
   Job& job() const { return *group_->circle().job; }
   Arguments arguments(watch::Word operation) const { return {operation, group_->circle()}; }
 
-  c10::intrusive_ptr<Work> work(const Label& label) const {
-    return c10::make_intrusive<Work>(rank_, label.type, label.title, label.inputs,
-                                     label.outputs.vec());
-  }
-
-  Timeout timeout(const auto& options) const {
-    return options.timeout == c10d::kUnsetTimeout ? group_->timeout() : options.timeout;
-  }
-
   Reducer reducer(Arguments& call, const auto& options, const Tensor& tensor) const {
     const Reducer reducer(options.reduceOp.op_, tensor.scalar_type(), size_);
     call.signature.reduce_op = reducer.name();
     return reducer;
-  }
-
-  template <typename Function, typename Forward, typename Announce = std::nullptr_t>
-  WorkPtr launch(Arguments& call, const auto& options, const Label& label, Function body,
-                 const Forward& forward, const Announce& announce = nullptr) {
-    if (DeviceEngine* engine = group_->engine_for(call.device)) [[unlikely]] {
-      return engine->run(
-          call.signature, timeout(options),
-          [&](c10d::Backend& backend) { return forward(backend, options); }, !options.asyncOp,
-          announce);
-    }
-    return launch(call, options, label, std::move(body));
-  }
-
-  template <typename Function>
-  WorkPtr launch(Arguments& call, const auto& options, const Label& label, Function body) {
-    const std::shared_ptr<Channel>& channel = group_->calls();
-    c10::intrusive_ptr<Work> work;
-    if (options.asyncOp || kind_ != Kind::bare) {
-      work = this->work(label);
-    }
-    if (!options.asyncOp) {
-      channel->run(call.signature, timeout(options), body);
-      if (work) {
-        work->complete(nullptr);
-      }
-      return work;
-    }
-    const auto ticket = std::make_shared<Ticket>();
-    ticket->signature = std::move(call.signature);
-    ticket->timeout = timeout(options);
-    ticket->body = std::move(body);
-    ticket->site = watch::language().call_site();
-    work->set_handle({group_->circle().job,
-                      [channel, ticket](Timeout limit) { return channel->wait(*ticket, limit); }});
-    ticket->on_done = [work](const std::exception_ptr& error) { work->complete(error); };
-    try {
-      channel->submit(ticket);
-    } catch (...) {
-      ticket->on_done = nullptr;  // it and the work hold each other
-      throw;
-    }
-    return work;
-  }
-
-  WorkPtr post(Arguments& call, c10::intrusive_ptr<Work> work, int peer, int tag) {
-    TORCH_CHECK_VALUE(peer != rank_, "a rank cannot send to, or receive from, itself");
-    const Tensor tensor = work->result().front();
-    const bool sending = work->retrieveOpType() == OpType::SEND;
-    const auto flat = std::make_shared<Flat>(tensor, sending ? Flat::Use::read : Flat::Use::write);
-    const auto post = std::make_shared<Post>();
-    post->sending = sending;
-    post->peer = peer;
-    post->tag = call.signature.tag = tag;
-    call.signature.count = tensor.numel();
-    post->label = {static_cast<int64_t>(tensor.scalar_type()), tensor.numel()};
-    post->data = flat->bytes();
-    post->memory = flat;
-    post->signature = std::move(call.signature);
-    post->timeout = group_->timeout();
-    post->describe = describe;
-    const std::shared_ptr<Messenger>& messenger = group_->messenger();
-    work->set_handle({group_->circle().job,
-                      [messenger, post](Timeout limit) { return messenger->wait(*post, limit); },
-                      [messenger, post] { messenger->attend(post); },
-                      [post] { return post->source; }});
-    post->on_done = [work, flat, sending](const std::exception_ptr& error) {
-      if (!error && !sending) {
-        flat->write_back();
-      }
-      work->complete(error);
-    };
-    try {
-      messenger->start(post);
-    } catch (...) {
-      post->on_done = nullptr;
-      throw;
-    }
-    return work;
   }
 
   void end(bool drain) {
@@ -479,6 +373,7 @@ class Backend final : public c10d::Backend {
 
   std::shared_ptr<Group> group_;
   Kind kind_;
+  Launcher launcher_;
   c10::intrusive_ptr<Options> options_;
 };
 

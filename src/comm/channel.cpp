@@ -20,9 +20,12 @@ Channel::Channel(Circle circle, Role role)
   }
 }
 
-watch::CallId Channel::id(uint64_t number, bool in_background) const {
-  const Role role = role_ == Role::bucket && !in_background ? Role::round : role_;
-  return {.role = role, .stream = stream_.id(), .number = number};
+watch::CallId Channel::id(const Ticket& ticket, bool in_background) const {
+  watch::CallId call = id(ticket.number);
+  if (ticket.early) {
+    call.role = in_background ? Role::bucket : Role::round;
+  }
+  return call;
 }
 
 void Channel::await_turn(uint64_t number, Wait& wait) {
@@ -89,7 +92,7 @@ void Channel::help(uint64_t up_to) {
 }
 
 void Channel::execute(Ticket& ticket, bool in_background) {
-  const watch::CallId call = id(ticket.number, in_background);
+  const watch::CallId call = id(ticket, in_background);
   try {
     stream_.check();
     Wait wait(stream_, call, ticket.signature,
@@ -130,7 +133,7 @@ bool Channel::wait(Ticket& ticket, Timeout limit) {
     if (limit == watch::kForever) {
       help(ticket.number);
     }
-    Wait wait(stream_, id(ticket.number, false), ticket.signature, ticket.timeout);
+    Wait wait(stream_, id(ticket, false), ticket.signature, ticket.timeout);
     const auto await = [&](const auto& tick) {
       doorbell_.wait(shm::Patience::crowded(), [&] { return ticket.done.load(); }, tick);
     };

@@ -30,6 +30,7 @@ struct Ticket {
   Body body;
   OnDone on_done{};
   std::string site{};
+  bool early = false;  // a bucket, which nobody may ever come to need
 
   uint64_t number = 0;
   std::exception_ptr error{};
@@ -52,7 +53,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   template <typename Function>
   void run(const Signature& signature, Timeout timeout, Function&& body) {
     const uint64_t number = issue();
-    Wait wait(stream_, id(number, false), signature, timeout);
+    Wait wait(stream_, id(number), signature, timeout);
     try {
       if (finished_.load(std::memory_order_acquire) != number - 1) [[unlikely]] {
         await_turn(number, wait);
@@ -79,7 +80,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void close();
 
  private:
-  watch::CallId id(uint64_t number, bool in_background) const;
+  watch::CallId id(uint64_t number) const {
+    return {.role = role_, .stream = stream_.id(), .number = number};
+  }
+  watch::CallId id(const Ticket& ticket, bool in_background) const;
   uint64_t issue() {
     stream_.watch().check();
     watch::census::note_call();

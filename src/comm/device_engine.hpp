@@ -8,19 +8,32 @@
 #include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "comm/channel.hpp"
+#include "comm/flights.hpp"
 
 namespace lockstep::comm {
 
-class DeviceEngine {
+/// A backend that is made only when a tensor needs it, and if each rank has a device to itself.
+struct EngineOffer {
+  c10::DeviceType type;
+  std::function<c10::intrusive_ptr<c10d::Backend>()> make;
+  /// Gives the same text on ranks that would share the device. Without it, none do.
+  std::function<std::string(c10::Device)> identify{};
+  /// False if the backend also gets calls that Lockstep does not see, and is someone else's to end.
+  bool exclusive = true;
+};
+
+class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
  public:
-  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  /// Starts an asynchronous call.
   using Start = std::function<WorkPtr(c10d::Backend&)>;
 
-  DeviceEngine(const Circle& circle, c10::intrusive_ptr<c10d::Backend> backend,
-               c10::DeviceType device);
+  DeviceEngine(Circle circle, EngineOffer offer);
 
-  c10::DeviceType device() const { return device_; }
+  c10::DeviceType type() const { return offer_.type; }
+  /// False if such tensors are to go through the host's memory. The first call communicates, and
+  /// settles which device is this rank's.
+  bool carries(c10::Device device, Timeout timeout);
+  c10::Device device() const { return device_; }
   Channel& channel() const { return *channel_; }
 
   /// Waits until all ranks have announced the call, by `announce` or else by a barrier, and starts
@@ -28,12 +41,36 @@ class DeviceEngine {
   WorkPtr run(const Signature& signature, Timeout timeout, const Start& start, bool finish,
               const Body& announce = {});
 
- private:
-  void await(const WorkPtr& work, Wait& wait) const;
+  // One model may send buckets in the background, which is safe as long as all ranks have sent as
+  // many before any other call. It is asked to send the rest when such a call comes.
+  bool takes_a_sender() const { return offer_.exclusive && sender_.expired(); }
+  void set_sender(std::weak_ptr<std::function<void()>> send_rest) {
+    sender_ = std::move(send_rest);
+  }
+  /// For the body of a ticket on the channel, once the ranks have met.
+  Flight launch(const Signature& signature, Timeout timeout, const Start& start);
+  /// What the caller does next, or queues on its current stream, comes after the call.
+  void finish(const Flight& flight);
 
-  c10::intrusive_ptr<c10d::Backend> backend_;
-  c10::DeviceType device_;
+  /// Waits for the device to end the calls.
+  void drain();
+  /// Aborts the backend unless it has been drained.
+  void close();
+
+ private:
+  enum class Route : uint8_t { unsettled, engine, host };
+
+  Route settle(c10::Device device, Timeout timeout);
+
+  EngineOffer offer_;
   std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Flights> flights_;
+  std::mutex settling_;
+  std::atomic<Route> route_{Route::unsettled};
+  c10::Device device_ = c10::kCPU;
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  std::weak_ptr<std::function<void()>> sender_;
+  std::atomic<bool> drained_{false};
 };
 
 }  // namespace lockstep::comm

@@ -22,7 +22,12 @@ class Group {
         messenger_(shm::make_process_local<Messenger>(circle.derive(2))) {}
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
-  ~Group() { messenger_->close(); }
+  ~Group() {
+    messenger_->close();
+    if (engine_) {
+      engine_->close();
+    }
+  }
 
   const std::string& name() const { return name_; }
   const Circle& circle() const { return calls_->circle(); }
@@ -34,13 +39,16 @@ class Group {
   const std::shared_ptr<Messenger>& messenger() const { return messenger_; }
 
   /// Call before the group is used.
-  void set_engine(c10::intrusive_ptr<c10d::Backend> backend, c10::DeviceType device) {
+  void set_engine(EngineOffer offer) {
     TORCH_CHECK(!engine_, "this group has an engine already");
-    engine_ = shm::make_process_local<DeviceEngine>(circle().derive(3), std::move(backend), device);
+    engine_ = shm::make_process_local<DeviceEngine>(circle().derive(3), std::move(offer));
   }
-  /// Null if such tensors travel through the host's channels.
-  DeviceEngine* engine_for(c10::DeviceType device) const {
-    return engine_ && engine_->device() == device ? engine_.get() : nullptr;
+  /// Null if such tensors travel through the host's channels. The first call for the engine's type
+  /// of device communicates.
+  DeviceEngine* engine_for(c10::Device device) const {
+    return engine_ && engine_->type() == device.type() && engine_->carries(device, timeout_)
+               ? engine_.get()
+               : nullptr;
   }
 
   /// Numbers the models that are wrapped on this group, from 1.
@@ -50,6 +58,9 @@ class Group {
   void drain() {
     try {
       calls_->drain();
+      if (engine_) {
+        engine_->drain();
+      }
     } catch (const std::exception&) {
       if (circle().job->watch().healthy()) {  // then it was Ctrl-C
         throw;
@@ -63,7 +74,7 @@ class Group {
     rounds_->close();
     messenger_->close();
     if (engine_) {
-      engine_->channel().close();
+      engine_->close();
     }
   }
   bool closed() const { return closed_; }

@@ -49,7 +49,8 @@ Flat::Flat(const at::Tensor& tensor, Use use, std::optional<at::ScalarType> dtyp
     return;
   }
   const Unrecorded unrecorded;
-  copy_ = at::empty(tensor.sizes(), tensor.options().dtype(wanted));
+  stream_ = current_stream(tensor.device());
+  copy_ = at::empty(tensor.sizes(), at::dtype(wanted).pinned_memory(!tensor.is_cpu()));
   if (use != Use::write) {
     copy_.copy_(tensor);
   }
@@ -58,6 +59,7 @@ Flat::Flat(const at::Tensor& tensor, Use use, std::optional<at::ScalarType> dtyp
 void Flat::write_back() const {
   if (copy_.defined()) {
     const Unrecorded unrecorded;
+    const c10::OptionalStreamGuard on_stream(stream_);
     original_.copy_(copy_);
   }
 }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "comm/streams.hpp"
 #include "shm/bytes.hpp"
 #include "shm/kernels.hpp"
 #include "watch/signature.hpp"
@@ -36,7 +37,9 @@ class Unrecorded {
   at::AutoDispatchBelowADInplaceOrView guard_;
 };
 
-/// A tensor's elements in row-major order: its own memory if they lie so, or else a copy.
+/// A tensor's elements in the host's memory, in row-major order: its own if they lie so, or else a
+/// copy. Copies from and to a device are made on the stream that is current at first, and waited
+/// for.
 class Flat {
  public:
   enum class Use : uint8_t { read, write, update };
@@ -56,6 +59,7 @@ class Flat {
   at::Tensor original_;
   at::Tensor copy_;
   Use use_;
+  MaybeStream stream_;
 };
 
 class Flats {

@@ -1,5 +1,6 @@
 #include "replica/autograd.hpp"
 
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -140,6 +141,10 @@ void enlist(std::shared_ptr<Listener> listener) {
   if (first) {
     autograd::Engine::get_default_engine().queue_callback([pass] { pass->end(); });
   }
+}
+
+void keep_backward_on_this_thread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
 void tap_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener) {

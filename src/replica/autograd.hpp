@@ -45,6 +45,10 @@ int current_pass();
 /// If that pass throws, nothing is closed.
 void enlist(std::shared_ptr<Listener> listener);
 
+/// Has this thread run its backward passes itself, on devices too. On autograd's own threads a
+/// round would have no line of the user's to name, would not hear Ctrl-C, and would hide deadlocks.
+void keep_backward_on_this_thread();
+
 void tap_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener);
 
 /// Reports one parameter's gradients to the replicas that hold it.

@@ -2,8 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include <cstring>
 #include <map>
+
+#include "replica/batches.hpp"
 
 namespace lockstep::replica {
 namespace {
@@ -52,58 +53,114 @@ EarlyBuckets::Stamp EarlyBuckets::stamp(const Parameter& parameter) {
 }
 
 bool EarlyBuckets::fits(const Slot& slot, const at::Tensor& gradient) const {
-  return is_plain(gradient) &&
-         gradient.scalar_type() == buckets_[slot.bucket].memory.scalar_type() &&
-         gradient.nbytes() == slot.bytes && layout_of(gradient) == slot.layout &&
+  return is_plain(gradient) && gradient.device() == device() &&
+         gradient.scalar_type() == slot.place.scalar_type() &&
+         gradient.numel() == slot.place.numel() && layout_of(gradient) == slot.layout &&
          !gradient.is_conj() && !gradient.is_neg();
 }
 
-void EarlyBuckets::on_gradient(const Parameter& parameter) {
-  if (++arrivals_.try_emplace(&parameter, Arrival{arrivals_.size()}).first->second.count > 1) {
-    return;
-  }
-  if (const auto slot = slots_.find(&parameter); slot != slots_.end()) {
-    --buckets_[slot->second.bucket].missing;
-    while (sent_ < buckets_.size() && buckets_[sent_].missing == 0) {
+void EarlyBuckets::become_sender(std::function<void()> send_rest) {
+  send_rest_ = std::make_shared<std::function<void()>>(std::move(send_rest));
+  engine_->set_sender(send_rest_);
+}
+
+void EarlyBuckets::give_way() {
+  if (begun_ && !buckets_.empty()) {
+    crowded_ |= current_pass() >= 0;
+    while (sent_ < buckets_.size()) {
       send_next();
     }
   }
 }
 
-void EarlyBuckets::send_next() {
-  Bucket& bucket = buckets_[sent_];
-  const shm::Bytes memory = comm::bytes_of(bucket.memory);
+void EarlyBuckets::on_gradient(const Parameter& parameter) {
+  if (const comm::MaybeStream stream = comm::current_stream(device());
+      std::ranges::find(streams_, stream) == streams_.end()) {
+    streams_.push_back(stream);
+  }
+  if (++arrivals_.try_emplace(&parameter, Arrival{arrivals_.size()}).first->second.count > 1) {
+    return;
+  }
+  if (const auto slot = slots_.find(&parameter); slot != slots_.end()) {
+    --buckets_[slot->second.bucket].missing;
+    while (begun_ && sent_ < buckets_.size() && buckets_[sent_].missing == 0) {
+      send_next();
+    }
+  }
+}
+
+void EarlyBuckets::fill(const Bucket& bucket) const {
+  const comm::MaybeStream current = comm::current_stream(device());
+  for (const comm::MaybeStream& stream : streams_) {
+    if (stream != current) {
+      comm::Marker(stream).hold_up(current);
+    }
+  }
+  const comm::Unrecorded unrecorded;
+  std::vector<at::Tensor> places;
+  std::vector<at::Tensor> gradients;
   for (Slot* slot : bucket.slots) {
-    std::byte* place = memory.contiguous() + slot->offset;
     const at::Tensor& gradient = slot->parameter->tensor().grad();
     if (!gradient.defined()) {
-      std::memset(place, 0, slot->bytes);
+      slot->place.zero_();
     } else if (fits(*slot, gradient)) {
-      comm::bytes_of(gradient).copy_to(place);
+      places.push_back(slot->place);
+      gradients.push_back(in_memory_order(gradient));
     } else {
       continue;
     }
     slot->copied = stamp(*slot->parameter);
   }
+  if (!places.empty()) {
+    at::_foreach_copy_(places, gradients);
+  }
+}
+
+// The backend's own stream waits for the current one. So the call is started under a side stream,
+// which waits for the bucket's copies and not for the rest of backward.
+comm::Body EarlyBuckets::body_for(Bucket& bucket, const watch::Signature& signature) const {
+  if (engine_ == nullptr) {
+    return [tensor = bucket.memory](Collectives& ranks, Wait& call) {
+      const shm::Bytes bytes = comm::bytes_of(tensor);
+      ranks.all_reduce(
+          call, bytes, bytes,
+          {comm::kernel_dtype(tensor.scalar_type()), shm::ReduceOp::sum, ranks.size()});
+    };
+  }
+  bucket.flight = std::make_shared<comm::Flight>();
+  return [engine = engine_->shared_from_this(), tensor = bucket.memory, flight = bucket.flight,
+          filled = comm::Marker(comm::current_stream(device())), side = side_, signature,
+          timeout = timeout_](Collectives& ranks, Wait& call) {
+    ranks.barrier(call);
+    const c10::OptionalStreamGuard on_side(side);
+    const comm::Unrecorded unrecorded;
+    filled.hold_up(side);
+    tensor.div_(ranks.size());
+    *flight = engine->launch(signature, timeout,
+                             [&](c10d::Backend& backend) { return start_sum(backend, tensor); });
+  };
+}
+
+void EarlyBuckets::send_next() {
+  Bucket& bucket = buckets_[sent_];
+  fill(bucket);
   bucket.ticket = std::make_shared<comm::Ticket>();
   bucket.ticket->signature = {
       .operation = "bucket",
       .count = bucket.memory.numel(),
       .title = watch::concat("gradient bucket ", sent_ + 1, " of ", model_)};
   bucket.ticket->timeout = timeout_;
-  bucket.ticket->body = [tensor = bucket.memory](Collectives& ranks, Wait& call) {
-    const shm::Bytes bytes = comm::bytes_of(tensor);
-    ranks.all_reduce(call, bytes, bytes,
-                     {comm::kernel_dtype(tensor.scalar_type()), shm::ReduceOp::sum, ranks.size()});
-  };
-  channel_->submit(bucket.ticket);
+  bucket.ticket->early = true;
+  bucket.ticket->body = body_for(bucket, bucket.ticket->signature);
+  channel().submit(bucket.ticket);
   ++sent_;
 }
 
 void EarlyBuckets::annotate(const Parameter& parameter, Claim& claim) const {
   const auto arrival = arrivals_.find(&parameter);
-  if (arrival == arrivals_.end() || arrival->second.count != 1 || !claim.has(Claim::dense) ||
-      parameter.tensor().numel() == 0) {
+  if (crowded_ || arrival == arrivals_.end() || arrival->second.count != 1 ||
+      !claim.has(Claim::dense) || parameter.tensor().numel() == 0 ||
+      parameter.tensor().device() != device()) {
     claim.flags |= Claim::irregular;
   }
   const auto found = slots_.find(&parameter);
@@ -124,6 +181,7 @@ void EarlyBuckets::annotate(const Parameter& parameter, Claim& claim) const {
 size_t EarlyBuckets::collect(size_t count, const Parameters& parameters,
                              const std::vector<Claim>& claims, std::vector<size_t>& indices,
                              double factor) {
+  begun_ = false;
   while (sent_ < count) {
     send_next();
   }
@@ -143,18 +201,28 @@ size_t EarlyBuckets::collect(size_t count, const Parameters& parameters,
   size_t delivered = 0;
   for (size_t number = 0; number < count; ++number) {
     const Bucket& bucket = buckets_[number];
-    channel_->wait(*bucket.ticket);
+    channel().wait(*bucket.ticket);
+    if (bucket.flight) {
+      engine_->finish(*bucket.flight);
+    }
+    std::vector<DenseGradient> gradients;
+    std::vector<at::Tensor> targets;
+    std::vector<at::Tensor> places;
+    for (const size_t index : served[number]) {
+      const Slot& slot = slots_.at(&parameters[index]);
+      gradients.emplace_back(parameters[index], claims[index], slot.layout);
+      targets.push_back(in_memory_order(gradients.back().tensor()));
+      places.push_back(slot.place);
+      delivered += slot.place.nbytes();
+    }
+    const comm::Unrecorded unrecorded;
     if (factor != 1) {
       bucket.memory.mul_(factor);
     }
-    for (const size_t index : served[number]) {
-      const Slot& slot = slots_.at(&parameters[index]);
-      const DenseGradient gradient(parameters[index], claims[index], slot.layout);
-      comm::bytes_of(gradient.tensor())
-          .copy_from(comm::bytes_of(bucket.memory).slice(slot.offset, slot.bytes));
-      gradient.commit();
-      delivered += slot.bytes;
+    if (!targets.empty()) {
+      at::_foreach_copy_(targets, places);
     }
+    std::ranges::for_each(gradients, &DenseGradient::commit);
   }
   return delivered;
 }
@@ -179,6 +247,7 @@ void EarlyBuckets::plan(Meeting& meeting, const Parameters& parameters,
     }
   }
   arrivals_.clear();
+  streams_.clear();
   sent_ = 0;
 }
 
@@ -204,22 +273,24 @@ void EarlyBuckets::build(Meeting& meeting, const Parameters& parameters,
   cut.pop_back();  // it would leave when backward ends, and the close can do without the copy
   for (const std::vector<size_t>& indices : cut) {
     Bucket& bucket = buckets_.emplace_back();
-    size_t offset = 0;
-    for (const size_t index : indices) {
-      const size_t bytes = gradient_bytes(parameters[index], claims[index]);
-      const Slot slot{parameters.all()[index], claims[index].layout(), buckets_.size() - 1, offset,
-                      bytes};
-      bucket.slots.push_back(&slots_.emplace(&parameters[index], slot).first->second);
-      offset += bytes;
-    }
+    std::vector<int64_t> counts(indices.size());
+    std::ranges::transform(indices, counts.begin(),
+                           [&](size_t index) { return parameters[index].tensor().numel(); });
     const at::ScalarType dtype = claims[indices[0]].dtype(parameters[indices[0]].tensor());
-    bucket.memory = at::zeros({static_cast<int64_t>(offset / c10::elementSize(dtype))}, dtype);
+    bucket.memory = at::zeros({c10::sum_integers(counts)}, at::dtype(dtype).device(device()));
+    const std::vector<at::Tensor> places = bucket.memory.split_with_sizes(counts);
+    for (size_t i = 0; i < indices.size(); ++i) {
+      const Slot slot{parameters.all()[indices[i]], claims[indices[i]].layout(),
+                      buckets_.size() - 1, places[i]};
+      bucket.slots.push_back(&slots_.emplace(slot.parameter.get(), slot).first->second);
+    }
   }
   timeout_ = meeting.group().timeout();
-  if (!channel_) {
+  side_ = comm::side_stream(device());
+  if (engine_ == nullptr && !channel_) {
     const comm::Channel& rounds = meeting.group().rounds();
     channel_ = shm::make_process_local<comm::Channel>(rounds.circle().derive(rounds.calls()),
-                                                      watch::Role::bucket);
+                                                      watch::Role::round);
   }
 }
 

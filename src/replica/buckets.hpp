@@ -1,10 +1,14 @@
-// Between hosts, gradients leave in buckets while backward is still running.
+// Between hosts, and on an engine, gradients leave in buckets while backward is still running.
 //
 // The ranks agree on a plan at the close of a round: the parameters whose gradient came exactly
 // once on all of them, in the order of their coming. Buckets leave in that order, from a copy, on a
 // channel of their own. They are only ever a head start: the close decides which of the copies were
 // final on all ranks, and averages every other gradient as it would without them. So a backward
 // that fails needs no cleaning up. Its buckets pair with the others' as usual, and are found stale.
+//
+// An engine has one channel for everything. There, whichever other call comes first has the
+// remaining buckets sent as they are, so that all ranks have sent as many. If that happens inside
+// backward, as with SyncBatchNorm, it would in every pass, and no more buckets leave early.
 #pragma once
 
 #include <memory>
@@ -24,10 +28,16 @@ std::vector<std::vector<size_t>> cut_buckets(const Parameters& parameters,
 
 class EarlyBuckets {
  public:
-  /// `model` is its name in reports.
-  EarlyBuckets(std::vector<size_t> caps, std::string model)
-      : caps_(std::move(caps)), model_(std::move(model)) {}
+  /// `model` is its name in reports. Without an engine, buckets get a channel of their own.
+  EarlyBuckets(std::vector<size_t> caps, std::string model, comm::DeviceEngine* engine)
+      : caps_(std::move(caps)), model_(std::move(model)), engine_(engine) {}
 
+  /// Has the engine call `give_way`, by way of this function, ahead of any other call.
+  void become_sender(std::function<void()> send_rest);
+  void give_way();
+
+  /// A backward pass has opened a round.
+  void begin() { begun_ = !crowded_; }
   /// Sends the buckets that this gradient completes. Never waits.
   void on_gradient(const Parameter& parameter);
 
@@ -58,8 +68,7 @@ class EarlyBuckets {
     std::shared_ptr<Parameter> parameter;
     Claim::Flag layout;
     size_t bucket;
-    size_t offset;
-    size_t bytes;
+    at::Tensor place;  // in the bucket's memory
     std::optional<Stamp> copied{};
   };
   struct Bucket {
@@ -67,6 +76,7 @@ class EarlyBuckets {
     std::vector<Slot*> slots;
     size_t missing = 0;
     std::shared_ptr<comm::Ticket> ticket{};
+    std::shared_ptr<comm::Flight> flight{};
   };
   struct Arrival {
     size_t position;
@@ -75,19 +85,29 @@ class EarlyBuckets {
 
   static Stamp stamp(const Parameter& parameter);
   bool fits(const Slot& slot, const at::Tensor& gradient) const;
+  c10::Device device() const { return engine_ != nullptr ? engine_->device() : c10::kCPU; }
+  comm::Channel& channel() const { return engine_ != nullptr ? engine_->channel() : *channel_; }
+  void fill(const Bucket& bucket) const;
+  comm::Body body_for(Bucket& bucket, const watch::Signature& signature) const;
   void send_next();
   void build(Meeting& meeting, const Parameters& parameters, const std::vector<Claim>& claims);
 
   std::vector<size_t> caps_;
   std::string model_;
+  comm::DeviceEngine* engine_;
+  std::shared_ptr<std::function<void()>> send_rest_;
+  bool begun_ = false;
+  bool crowded_ = false;
   std::vector<bool> regular_;  // by parameter: the set that the plan was made from
   uint64_t age_ = 0;           // rounds since that set last grew
 
   std::shared_ptr<comm::Channel> channel_;
   comm::Timeout timeout_{};
+  comm::MaybeStream side_;
   std::unordered_map<const Parameter*, Slot> slots_;
   std::vector<Bucket> buckets_;
   std::unordered_map<const Parameter*, Arrival> arrivals_;
+  std::vector<comm::MaybeStream> streams_;  // on which the gradients have come
   size_t sent_ = 0;
 };
 

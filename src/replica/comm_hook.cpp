@@ -16,6 +16,7 @@ at::Tensor run_to_end(c10d::CommHookInterface& hook, Meeting& meeting, c10d::Gra
       .title = "the communication hook of " + meeting.signature().title};
   meeting.group().rounds().await_helpers(signature, *doorbell, [&] { return future->completed(); });
   meeting.circle().job->watch().check();  // the cause, where a callback would garble it
+  future->wait();                         // it is complete, but may have a stream to wait for
   return hook.parseHookResult(future->value());
 }
 
@@ -62,7 +63,8 @@ void run_comm_hook(c10d::CommHookInterface& hook, Meeting& meeting, const Parame
       }
     };
     const at::Tensor flat =
-        at::zeros({static_cast<int64_t>(total)}, first_claim.dtype(first.tensor()));
+        at::zeros({static_cast<int64_t>(total)},
+                  first.tensor().options().dtype(first_claim.dtype(first.tensor())));
     each_wanted(flat, [](const DenseGradient& gradient, const at::Tensor& view) {
       view.copy_(gradient.tensor());
     });

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "replica/batches.hpp"
 #include "watch/settings.hpp"
 
 namespace lockstep::replica {
@@ -41,6 +42,17 @@ bool equal_on_all_ranks(Meeting& meeting, const Parameters& parameters, Select s
     hash.add(hash_values(select(index)));
   }
   return unanimous(meeting.gather(hash.value()), std::identity());
+}
+
+/// Of the bytes as 64-bit words. It is there when the current stream has come this far.
+at::Tensor sum_on_the_host(std::vector<at::Tensor> spans) {
+  int64_t bytes = 0;
+  for (const at::Tensor& span : spans) {
+    bytes += span.numel();
+  }
+  spans.push_back(at::zeros({-bytes & 7}, spans[0].options()));
+  const at::Tensor sum = at::cat(spans).view(at::kLong).sum();
+  return at::empty({}, at::dtype(at::kLong).pinned_memory(!sum.is_cpu())).copy_(sum, true);
 }
 
 struct History {
@@ -94,15 +106,29 @@ Fingerprint::Window Fingerprint::window(const Parameters& parameters, uint64_t r
 
 void Fingerprint::take(const Parameters& parameters, uint64_t round) {
   const Window part = window(parameters, round);
+  const c10::Device device = late_ ? parameters.device() : c10::kCPU;
   Hash hash;
+  std::vector<at::Tensor> spans;
   for (size_t index = 0; index < parameters.size(); ++index) {
     const auto [offset, length] = part.spans[index];
-    if (const at::Tensor& tensor = parameters[index].tensor(); length != 0 && is_plain(tensor)) {
-      hash.add(memory_of(tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous())
-                   .substr(offset, length));
+    const at::Tensor& tensor = parameters[index].tensor();
+    if (length == 0 || !is_plain(tensor)) {
+      continue;
+    }
+    const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+    if (late_) {
+      const at::Tensor bytes = in_memory_order(dense).view(at::kByte);
+      spans.push_back(
+          bytes.narrow(0, static_cast<int64_t>(offset), static_cast<int64_t>(length)).to(device));
+    } else if (tensor.is_cpu()) {
+      hash.add(memory_of(dense).substr(offset, length));
     }
   }
-  hash_ = hash.value();
+  sample_ = {round, hash.value()};
+  if (!spans.empty()) {
+    sample_->sum = sum_on_the_host(std::move(spans));
+    sample_->summed = comm::Marker(comm::current_stream(device));
+  }
 }
 
 void Fingerprint::after_step(const Parameters& parameters, uint64_t round,
@@ -110,31 +136,44 @@ void Fingerprint::after_step(const Parameters& parameters, uint64_t round,
   ++steps_;
   stepped_ = round;
   rates_ = std::move(rates);
-  if (active()) {
+  if (active() && !(late_ && sample_ && sample_->round != round)) {
     take(parameters, round);
   }
 }
 
 Fingerprint::Print Fingerprint::print(const Parameters& parameters, uint64_t round) {
-  if (active() && !hash_ && round - stepped_ >= kRoundsWithoutStep) {
+  if (active() && !sample_ && round - stepped_ >= kRoundsWithoutStep) {
     take(parameters, round);
   }
   Hash rates;
   for (const double rate : rates_) {
     rates.add(std::bit_cast<uint64_t>(rate));
   }
-  const std::optional<uint64_t> hash = std::exchange(hash_, std::nullopt);
-  return {hash.value_or(0), rates.value(), hash.has_value(), !active()};
+  Print print{.rates = rates.value(), .exempt = !active()};
+  if (sample_) {
+    const bool summed = sample_->sum.defined();
+    print.on_its_way = summed && (sample_->round == round || !sample_->summed.passed());
+    print.taken = !print.on_its_way;
+    print.round = sample_->round;
+    print.hash = summed && print.taken ? *sample_->sum.const_data_ptr<int64_t>() : sample_->hash;
+  }
+  return print;
 }
 
-void Fingerprint::compare(Meeting& meeting, const Parameters& parameters, uint64_t round,
+void Fingerprint::compare(Meeting& meeting, const Parameters& parameters,
                           const std::vector<Print>& prints, bool hooked) {
   if (unequal_rates_.empty() && !unanimous(prints, &Print::rates)) {
     unequal_rates_ = rates_;
   }
-  if (std::ranges::any_of(prints, &Print::exempt) || !std::ranges::all_of(prints, &Print::taken)) {
+  if (std::ranges::any_of(prints, &Print::on_its_way)) {
     return;
   }
+  sample_.reset();
+  if (std::ranges::any_of(prints, &Print::exempt) || !std::ranges::all_of(prints, &Print::taken) ||
+      !unanimous(prints, &Print::round)) {
+    return;
+  }
+  const uint64_t round = prints[0].round;
   const Window part = window(parameters, round);
   const auto windows = std::span(equal_after_).subspan(part.first, part.count);
   const auto in_window = [&](size_t index) {
@@ -257,7 +296,7 @@ void Fingerprint::reset(uint64_t round) {
   std::ranges::fill(equal_after_, round);
   exempt_ = false;
   cause_ = Cause::unknown;
-  hash_.reset();
+  sample_.reset();
   compared_ = round;
   steps_ = 0;
   unequal_rates_.clear();

@@ -3,6 +3,8 @@
 // Each round compares a hash of one window of the parameters' memory, and the window moves on. The
 // hash is taken right after the optimizer's step, so that a passing perturbation does not count. A
 // difference is only a suspicion: it is an error if the parameters also differ at the close.
+//
+// A device sums the window itself, and the sum is looked at a round late, when it has long arrived.
 #pragma once
 
 #include <optional>
@@ -20,7 +22,9 @@ class Fingerprint {
   struct Print {
     uint64_t hash = 0;
     uint64_t rates = 0;
+    uint64_t round = 0;  // that the hash was taken after
     bool taken = false;
+    bool on_its_way = false;
     bool exempt = false;
   };
 
@@ -35,13 +39,15 @@ class Fingerprint {
   void exempt() { exempt_ = true; }
   void suspect(Cause cause) { cause_ = cause; }
 
+  void set_late(bool late) { late_ = late; }
+
   void after_step(const Parameters& parameters, uint64_t round, std::vector<double> rates);
   /// `round` is the last one that has closed.
   Print print(const Parameters& parameters, uint64_t round);
   /// Throws on all ranks, or warns. With a communication hook, the replicas differ on purpose if
   /// the gradients that it gave do.
-  void compare(Meeting& meeting, const Parameters& parameters, uint64_t round,
-               const std::vector<Print>& prints, bool hooked);
+  void compare(Meeting& meeting, const Parameters& parameters, const std::vector<Print>& prints,
+               bool hooked);
 
   /// Compares all parameters, and `buffers`, in full. Throws if they differ, unless this is a
   /// `routine` check and the user has asked for a warning.
@@ -56,6 +62,12 @@ class Fingerprint {
  private:
   enum class Mode : uint8_t { error, warn, off };
   struct Window;
+  struct Sample {
+    uint64_t round;
+    uint64_t hash = 0;
+    at::Tensor sum{};  // in its place, if it comes late
+    comm::Marker summed{};
+  };
 
   Window window(const Parameters& parameters, uint64_t round) const;
   void take(const Parameters& parameters, uint64_t round);
@@ -66,7 +78,8 @@ class Fingerprint {
   Mode mode_ = Mode::error;
   bool exempt_ = false;
   Cause cause_ = Cause::unknown;
-  std::optional<uint64_t> hash_;
+  bool late_ = false;
+  std::optional<Sample> sample_;
   size_t cursor_ = 0;      // the next window
   uint64_t compared_ = 0;  // the round after which the last comparison was taken
   uint64_t stepped_ = 0;   // the round that the last optimizer step followed

@@ -6,6 +6,8 @@
 #include <bit>
 #include <map>
 
+#include "replica/batches.hpp"
+
 namespace lockstep::replica {
 namespace {
 
@@ -22,36 +24,6 @@ std::string describe_gradient(const at::Tensor& gradient) {
       comm::dtype_name(gradient.scalar_type()).text, ", ", gradient.layout(),
       gradient.is_sparse() ? concat(", ", gradient.sparse_dim(), " sparse dimensions") : "",
       gradient.requires_grad() ? ", with a graph" : "");
-}
-
-at::Tensor in_memory_order(const at::Tensor& dense) {
-  return dense.detach().as_strided({dense.numel()}, {1});
-}
-
-/// Small gradients travel together, in a copy.
-void average_on_engine(Meeting& meeting, at::TensorList gradients, int divisor) {
-  constexpr size_t kBatch = size_t{25} << 20;
-  comm::DeviceEngine& engine = *meeting.group().engine_for(gradients[0].device().type());
-  const comm::Unrecorded unrecorded;
-  for (size_t first = 0, last = 0; first < gradients.size(); first = last) {
-    std::vector<int64_t> counts;
-    for (size_t bytes = 0;
-         last < gradients.size() && (last == first || bytes + gradients[last].nbytes() <= kBatch);
-         ++last) {
-      bytes += gradients[last].nbytes();
-      counts.push_back(gradients[last].numel());
-    }
-    const at::TensorList batch = gradients.slice(first, last - first);
-    const at::Tensor flat = batch.size() == 1 ? batch[0] : at::cat(batch);
-    flat.div_(divisor);
-    std::vector tensors{flat.is_complex() ? at::view_as_real(flat) : flat};
-    engine.run(
-        meeting.signature(), meeting.group().timeout(),
-        [&](c10d::Backend& backend) { return backend.allreduce(tensors); }, true);
-    if (batch.size() > 1) {
-      at::_foreach_copy_(batch, flat.split_with_sizes(counts));
-    }
-  }
 }
 
 }  // namespace
@@ -184,7 +156,7 @@ void average(Meeting& meeting, const Parameters& parameters, const std::vector<C
   std::vector<DenseGradient> dense;
   dense.reserve(indices.size());
   std::map<shm::Dtype, shm::Chain> chains;
-  std::map<at::ScalarType, std::vector<at::Tensor>> for_engine;
+  std::vector<at::Tensor> batched;
   std::vector<size_t> sparse;
   for (const size_t index : indices) {
     if (claims[index].only_sparse()) {
@@ -193,15 +165,13 @@ void average(Meeting& meeting, const Parameters& parameters, const std::vector<C
     }
     const at::Tensor& tensor =
         dense.emplace_back(parameters[index], claims[index], claims[index].layout()).tensor();
-    if (meeting.group().engine_for(tensor.device().type()) != nullptr) {
-      for_engine[tensor.scalar_type()].push_back(in_memory_order(tensor));
+    if (travels_in_batches(meeting, tensor)) {
+      batched.push_back(in_memory_order(tensor));
     } else {
       chains[comm::kernel_dtype(tensor.scalar_type())].append(comm::bytes_of(tensor));
     }
   }
-  for (const auto& [dtype, tensors] : for_engine) {
-    average_on_engine(meeting, tensors, divisor);
-  }
+  average_in_batches(meeting, batched, divisor);
   meeting.run([&](Collectives& ranks, Wait& call) {
     for (const auto& [dtype, chain] : chains) {
       ranks.all_reduce(call, chain.bytes(), chain.bytes(), {dtype, shm::ReduceOp::sum, divisor});

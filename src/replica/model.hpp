@@ -61,9 +61,9 @@ class Model {
   virtual void after_round() {}
 };
 
-/// Whether the tensor's elements are ordinary memory of this process.
+/// Whether the tensor's elements are ordinary memory, of this process or of a device.
 inline bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+  return !tensor.is_meta() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.is_quantized() && !tensor.key_set().has(c10::DispatchKey::Python);
 }
 

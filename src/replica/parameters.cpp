@@ -57,18 +57,23 @@ std::vector<Named> Parameters::named() const {
   return named;
 }
 
+c10::Device Parameters::device() const {
+  const auto found = std::ranges::find_if(current_, [](const auto& parameter) {
+    return !parameter->tensor().is_cpu() && !parameter->tensor().is_meta();
+  });
+  return found == current_.end() ? c10::kCPU : (*found)->tensor().device();
+}
+
 uint64_t Parameters::structure() const {
   watch::Hash hash(names_);
   for (const auto& parameter : current_) {
     const at::Tensor& tensor = parameter->tensor();
-    TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_cpu(),
-                                "Lockstep keeps parameters on the CPU in step, and '",
-                                parameter->name, "' is on ", tensor.device(), '.');
     TORCH_CHECK_NOT_IMPLEMENTED(
         is_plain(tensor), "Lockstep cannot keep the parameter '", parameter->name,
-        "' in step: it is sparse, nested, quantized, or a tensor subclass such as DTensor. List it "
+        "' in step: it is sparse, nested, quantized, on the meta device, or a tensor subclass such "
+        "as DTensor. List it "
         "in the module's _ddp_params_and_buffers_to_ignore, and synchronise it yourself.");
-    hash.add(tensor.sizes(), tensor.scalar_type());
+    hash.add(tensor.sizes(), tensor.scalar_type(), tensor.device().type());
   }
   return hash.value();
 }

@@ -28,7 +28,10 @@ class Parameters {
   const std::vector<std::shared_ptr<Parameter>>& all() const { return current_; }
   std::vector<Named> named() const;
 
-  /// A hash of the names, shapes and dtypes. Throws for a parameter that cannot be kept in step.
+  /// The first that is not the CPU, if there is one.
+  c10::Device device() const;
+  /// A hash of the names, shapes, dtypes and types of device. Throws for a parameter that cannot be
+  /// kept in step.
   uint64_t structure() const;
 
  private:

@@ -9,6 +9,8 @@ using watch::concat;
 
 /// Small enough to get going early in backward, and large enough to hide a network's latency.
 constexpr size_t kEarlyBucket = size_t{4} << 20;
+/// As PyTorch's own wrapper.
+constexpr size_t kDeviceBucket = size_t{25} << 20;
 
 struct Roll {
   std::mutex mutex;
@@ -39,6 +41,7 @@ std::shared_ptr<Replica> Replica::create(std::unique_ptr<Model> model, Options o
   std::shared_ptr<Replica> replica(new Replica(std::move(model), std::move(options), identity));
   replica->rescan();
   replica->parameters_.agree();
+  replica->adopt_thread();
   for (const std::shared_ptr<Replica>& earlier : all()) {
     if (earlier->model_->identity() == replica->model_->identity()) {
       earlier->retired_ = true;
@@ -76,6 +79,12 @@ void Replica::rescan() {
   }
 }
 
+void Replica::adopt_thread() const {
+  if (!parameters_.device().is_cpu()) {
+    keep_backward_on_this_thread();
+  }
+}
+
 void Replica::refresh() {
   // Another thread may be in a round, for long. That round rescans for itself.
   const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -87,6 +96,7 @@ void Replica::refresh() {
         all(), [&](const auto& other) { return other->model_->identity() == model_->identity(); });
   }
   rescan();
+  adopt_thread();
   if (buffers_.behind()) {
     buffers_.catch_up(!model_->training());
   }
@@ -110,17 +120,49 @@ void Replica::forget_group() {
 }
 
 Meeting Replica::meet(watch::Word occasion, const std::string& title) {
-  if (!group_ || group_->closed()) {
+  const bool first = !group_ || group_->closed();
+  if (first) {
     group_ = model_->group();
-    early_.reset();
-    if (group_->circle().spans_hosts() && group_->engine_for(c10::kCPU) == nullptr) {
-      early_.emplace(
-          options_.bucket_bytes.empty() ? std::vector{kEarlyBucket} : options_.bucket_bytes,
-          options_.name);
-    }
   }
-  return {*group_, occasion, watch::Hash(identity_.number, identity_.copies).value(),
-          concat(title, ' ', options_.name)};
+  Meeting meeting(*group_, occasion, watch::Hash(identity_.number, identity_.copies).value(),
+                  concat(title, ' ', options_.name));
+  if (first) {
+    choose_early_buckets(meeting);
+  }
+  return meeting;
+}
+
+void Replica::choose_early_buckets(const Meeting& meeting) {
+  early_.reset();
+  const c10::Device device = parameters_.device();
+  comm::DeviceEngine* engine = group_->engine_for(device);
+  const auto emplace = [&](size_t usual) {
+    early_.emplace(options_.bucket_bytes.empty() ? std::vector{usual} : options_.bucket_bytes,
+                   options_.name, engine);
+  };
+  if (engine == nullptr) {
+    if (device.is_cpu() && group_->circle().spans_hosts()) {
+      emplace(kEarlyBucket);
+    }
+    return;
+  }
+  // An earlier model may have been collected on only some ranks yet.
+  const bool willing =
+      engine->takes_a_sender() && std::ranges::any_of(parameters_.all(), [](const auto& parameter) {
+        return parameter->tensor().requires_grad();
+      });
+  if (Meeting(meeting).gather(willing ? 1 : 0) == std::vector(meeting.size(), 1)) {
+    emplace(kDeviceBucket);
+    early_->become_sender([weak = weak_from_this()] {
+      const std::shared_ptr<Replica> self = weak.lock();
+      if (self && !self->in_hook_) {
+        const std::scoped_lock lock(self->mutex_);
+        if (self->early_) {
+          self->early_->give_way();
+        }
+      }
+    });
+  }
 }
 
 Meeting Replica::meet_for(watch::Word occasion, const std::string& title) {

@@ -110,6 +110,8 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
 
   bool after_step(const std::unordered_set<const void*>& stepped, std::vector<double> rates);
   void rescan();
+  void adopt_thread() const;
+  void choose_early_buckets(const Meeting& meeting);
   Meeting meet(watch::Word occasion, const std::string& title);
   /// Checks the models' structure. Returns whether the buffers' is the same too.
   bool compare_structure(Meeting& meeting);

@@ -64,6 +64,9 @@ void Replica::on_output(bool plain) {
   } else if (plain && syncing_ && std::exchange(enlisted_pass_, wrapped_pass_) != wrapped_pass_) {
     enlist(shared_from_this());
     Reservation::serve_current_pass();
+    if (early_ && !hook_ && !group_->closed()) {
+      early_->begin();
+    }
   }
 }
 
@@ -110,6 +113,8 @@ void Replica::round(bool joined) {
   Meeting meeting =
       meet("gradient round", "gradient round " + std::to_string(previous + 1) + " of");
   rescan();
+  const c10::Device device = parameters_.device();
+  fingerprint_.set_late(!device.is_cpu() || group_->engine_for(device) != nullptr);
   const uint64_t structure = parameters_.structure();
   std::vector<Claim> claims = own_claims(joined);
   const Opening own{.structure = structure,
@@ -163,7 +168,7 @@ void Replica::round(bool joined) {
   if (!some_have_joined_) {
     std::vector<Fingerprint::Print> prints(openings.size());
     std::ranges::transform(openings, prints.begin(), &Opening::print);
-    fingerprint_.compare(meeting, parameters_, previous, prints, hook_ != nullptr);
+    fingerprint_.compare(meeting, parameters_, prints, hook_ != nullptr);
     note_verified();
   }
 }

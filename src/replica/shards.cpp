@@ -7,6 +7,7 @@
 #include <bit>
 #include <numeric>
 
+#include "replica/batches.hpp"
 #include "shm/segment.hpp"
 
 namespace lockstep::replica {
@@ -228,17 +229,26 @@ void Shards::lend() const {
 void Shards::share(Meeting& meeting) const {
   RECORD_USER_SCOPE("lockstep:sharded_step");
   std::vector<shm::Chain> chains(loads_.size());
+  std::vector<std::vector<at::Tensor>> batched(loads_.size());
   for (const Entry& entry : entries_) {
-    if (!entry.parameter.grad().defined()) {
+    const at::Tensor& tensor = entry.parameter;
+    if (!tensor.grad().defined()) {
       continue;
     }
-    entry.parameter.unsafeGetTensorImpl()->bump_version();
-    const shm::Bytes whole = comm::bytes_of(entry.parameter);
-    const size_t row_bytes = entry.parts.size() < 2 ? whole.size() : whole.size() / entry.shape[0];
+    tensor.unsafeGetTensorImpl()->bump_version();
+    const int64_t row = entry.parts.size() < 2 ? tensor.numel() : tensor.stride(0);
     for (const Rows& part : entry.parts) {
-      const size_t length = entry.parts.size() < 2 ? row_bytes : part.count * row_bytes;
-      chains[part.rank].append(whole.slice(part.first * row_bytes, length));
+      const int64_t count = entry.parts.size() < 2 ? row : part.count * row;
+      if (travels_in_batches(meeting, tensor)) {
+        batched[part.rank].push_back(in_memory_order(tensor).narrow(0, part.first * row, count));
+      } else {
+        chains[part.rank].append(comm::bytes_of(tensor).slice(part.first * row * tensor.itemsize(),
+                                                              count * tensor.itemsize()));
+      }
     }
+  }
+  for (int root = 0; root < meeting.size(); ++root) {
+    broadcast_in_batches(meeting, batched[root], root);
   }
   std::vector<shm::Bytes> shares(chains.size());
   std::ranges::transform(chains, shares.begin(), &shm::Chain::bytes);
@@ -271,7 +281,7 @@ at::Tensor Shards::assemble(size_t index, const at::Tensor& own) {
     places[part.rank] = comm::bytes_of(place);
   }
   if (!places[rank_].empty()) {
-    places[rank_].copy_from(comm::Flat(own.to_dense().cpu(), comm::Flat::Use::read).bytes());
+    places[rank_].copy_from(comm::Flat(own.to_dense(), comm::Flat::Use::read).bytes());
   }
   meeting.run(
       [&](Collectives& ranks, Wait& call) { ranks.all_gather(call, places[rank_], places); });

@@ -7,6 +7,8 @@
 #include <map>
 #include <set>
 
+#include "replica/batches.hpp"
+
 namespace lockstep::replica {
 namespace {
 
@@ -73,7 +75,9 @@ uint64_t shape_of(const at::Tensor& tensor) {
   const bool writable =
       is_plain(tensor) &&
       (tensor.is_contiguous() || at::has_internal_overlap(tensor) != at::MemOverlap::Yes);
-  return writable ? watch::Hash(tensor.sizes(), tensor.scalar_type()).value() : 0;
+  return writable
+             ? watch::Hash(tensor.sizes(), tensor.scalar_type(), tensor.device().type()).value()
+             : 0;
 }
 
 }  // namespace
@@ -83,7 +87,9 @@ void refuse_different_models(Meeting& meeting, const Parameters& parameters) {
   for (const auto& parameter : parameters.all()) {
     const at::Tensor& tensor = parameter->tensor();
     own.push_back(
-        {parameter->name, concat(comm::dtype_name(tensor.scalar_type()).text, tensor.sizes())});
+        {parameter->name,
+         concat(comm::dtype_name(tensor.scalar_type()).text, tensor.sizes(),
+                tensor.is_cpu() ? "" : concat(" on ", c10::Device(tensor.device().type())))});
   }
   std::map<std::string, std::vector<std::string>> shapes;
   int rank = 0;
@@ -158,7 +164,18 @@ std::vector<const Named*> Buffers::common(Meeting& meeting, bool same) const {
 
 void Buffers::follow(Meeting& meeting, bool same, int root) {
   deferred_.clear();
-  const std::vector<const Named*> buffers = common(meeting, same);
+  std::vector<const Named*> buffers = common(meeting, same);
+  std::vector<at::Tensor> batched;
+  std::vector<bool> saved;  // these wait for a later round: to compare would be to read the device
+  std::erase_if(buffers, [&](const Named* buffer) {
+    if (!travels_in_batches(meeting, buffer->tensor)) {
+      return false;
+    }
+    saved.push_back(may_be_saved(*buffer));
+    batched.push_back(buffer->tensor);
+    return true;
+  });
+  broadcast_in_batches(meeting, batched, root, saved);
   compare_with_root(
       meeting, buffers.size(),
       [&](size_t index) -> const at::Tensor& { return buffers[index]->tensor; }, root,

@@ -151,7 +151,7 @@ std::string report_mismatch(const Snapshot& snapshot, const std::vector<Witness>
   std::string note;
   for (const Witness& caller : callers) {
     note = caller.wait->note.empty() ? note : caller.wait->note;
-    if (caller.wait->operation != first.operation) {
+    if (caller.wait->operation != first.operation || callers.size() == 1) {
       advice = "\nDoes one of these calls sit in a branch that only some ranks take?";
     }
   }

@@ -14,7 +14,8 @@ namespace lockstep::testing {
 
 class Job : public ::testing::TestWithParam<std::string> {
  protected:
-  static void on_every_rank(const std::function<void(const Group& world, int rank)>& body) {
+  static void on_every_rank(const std::function<void(const Group& world, int rank)>& body,
+                            int exit_status = 0) {
     const std::string& layout = GetParam();
     const auto size = static_cast<int>(layout.size());
     const std::string path = ::testing::TempDir() + "lockstep-store-" + std::to_string(getpid());
@@ -43,7 +44,7 @@ class Job : public ::testing::TestWithParam<std::string> {
     for (const pid_t child : children) {
       int status = -1;
       waitpid(child, &status, 0);
-      EXPECT_EQ(status, 0);
+      EXPECT_EQ(status, W_EXITCODE(exit_status, 0));
     }
     std::filesystem::remove(path);
   }

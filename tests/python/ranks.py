@@ -1,7 +1,8 @@
 """Runs a function on real ranks, forked from this process.
 
 A layout has a letter for each rank, and ranks with the same letter share a host: "aab" is two ranks
-on one host and a third on another.
+on one host and a third on another. After a final "+", the default group's tensors travel as a GPU's
+do, on an engine, which is Gloo.
 """
 
 import functools
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import lockstep
-from lockstep import _start
+from lockstep import _backend, _start
 
 
 @dataclass
@@ -30,6 +31,14 @@ class Outcome:
     traceback: str = ""
     time: float = 0
     pid: int = 0
+
+
+def offer_gloo(identify=None, exclusive=True):
+    store = dist.PrefixStore("engine", dist.distributed_c10d._get_default_store())
+    make = functools.partial(dist.ProcessGroupGloo, store, dist.get_rank(), dist.get_world_size())
+    _backend.group_behind(dist.group.WORLD).set_engine(
+        torch.device("cpu"), make, identify, exclusive
+    )
 
 
 def _rank_main(body, rank, layout, listener, pipe, backend, timeout, before):
@@ -43,10 +52,12 @@ def _rank_main(body, rank, layout, listener, pipe, backend, timeout, before):
         if backend:
             options = {
                 "rank": rank,
-                "world_size": len(layout),
+                "world_size": len(layout.rstrip("+")),
                 "timeout": timedelta(seconds=timeout),
             }
             dist.init_process_group(backend, store=store, **options)
+            if layout.endswith("+"):
+                offer_gloo()
         outcome = Outcome("returned", body(rank) if backend else body(rank, store))
     except BaseException as error:
         kind = AssertionError if isinstance(error, pytest.fail.Exception) else type(error)
@@ -64,7 +75,7 @@ def outcomes(
     processes, pipes = [], []
     try:
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            for rank in range(len(layout)):
+            for rank in range(len(layout.rstrip("+"))):
                 receive, send = context.Pipe(duplex=False)
                 arguments = (body, rank, layout, listener, send, backend, timeout, before)
                 processes.append(context.Process(target=_rank_main, args=arguments))

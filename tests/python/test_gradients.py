@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lockstep
 
-everywhere = on("aaa", "aab")
+everywhere = on("aaa", "aab", "aab+")
 in_pairs = on("aa", "ab")
 
 
@@ -30,7 +30,7 @@ def wrap(module, **options):
     return lockstep.DistributedDataParallel(module, **{"bucket_cap_mb": 1e-5, **options})
 
 
-@pytest.mark.parametrize("layout", ["aa", "ab", "aaa", "aab"])
+@pytest.mark.parametrize("layout", ["aa", "ab", "aaa", "aab", "aab+"])
 def test_random_programs(layout):
     first, last = map(int, os.environ.get("PROGRAMS", "0:25").split(":"))
 
@@ -381,7 +381,7 @@ def test_an_earlier_wrapper_takes_over_again_when_its_successor_is_gone(rank):
     check(old)
 
 
-@on("aaa", "abc")
+@on("aaa", "abc", "aaa+")
 @pytest.mark.parametrize("failing", [[0], [1, 2], [0, 1, 2]])
 def test_backward_fails_after_buckets_have_left(rank, failing):
     def fail(_):
@@ -400,7 +400,7 @@ def test_backward_fails_after_buckets_have_left(rank, failing):
     check(model)
 
 
-@on("ab", "aabb")
+@on("ab", "aabb", "aa+")
 def test_buckets_leave_while_backward_runs(rank):
     model = wrap(mlp(nn.Linear(7, 7)))
     check(model, steps=5)

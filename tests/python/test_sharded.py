@@ -85,7 +85,7 @@ def test_optimizers_of_whole_tensors(rank, kind):
     )
 
 
-@on("a", "aa", "aab", "abab")
+@on("a", "aa", "aab", "abab", "aa+")
 def test_groups_schedulers_and_clipping(rank):
     def fit(model, make):
         net = model.module
@@ -251,3 +251,25 @@ def test_what_cannot_be_sharded_is_refused(rank):
     own = ShardedOptimizer(model, type("Own", (optim.SGD,), {}), split="tensors")
     with pytest.raises(TypeError, match="state_dict"):
         copy.deepcopy(own)
+
+
+class Counting(optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            group["lr"] = 1 / group["count"]
+        super().step()
+
+
+@on("aa")
+def test_an_optimizer_that_writes_to_its_groups(rank):
+    ours, plain = twins()
+    groups = [[{"params": each.parameters(), "count": 0}] for each in (ours, plain)]
+    sharded, whole = (
+        ShardedOptimizer(ours, Counting, groups[0], split="elements"),
+        Counting(groups[1]),
+    )
+    train(ours, sharded)
+    train(plain, whole)
+    assert_equal(ours, plain)
+    assert_equal(sharded, whole)
