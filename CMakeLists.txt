@@ -52,7 +52,7 @@ if(LOCKSTEP_TORCH)
   file(GLOB torch_sources CONFIGURE_DEPENDS src/comm/*.cpp src/replica/*.cpp src/api/*.cpp)
   add_library(lockstep SHARED ${torch_sources})
   add_library(lockstep::lockstep ALIAS lockstep)
-  target_link_libraries(lockstep PUBLIC lockstep::torch PRIVATE lockstep_base)
+  target_link_libraries(lockstep PUBLIC lockstep::torch PRIVATE lockstep_base ${CMAKE_DL_LIBS})
   target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions)
   target_compile_features(lockstep PUBLIC cxx_std_20)
   target_include_directories(lockstep PUBLIC

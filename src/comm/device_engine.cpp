@@ -41,6 +41,18 @@ Seat own_seat(const Circle& circle, c10::Device device, std::string identity) {
           watch::language().call_site(), route == "host"};
 }
 
+struct Sender {
+  std::weak_ptr<DeviceEngine::SendRest> send_rest;
+  std::weak_ptr<Channel> channel;
+};
+
+Sender the_sender(const std::optional<Sender>& successor = {}) {
+  static std::mutex mutex;
+  static Sender sender;
+  const std::scoped_lock lock(mutex);
+  return sender = successor.value_or(sender);
+}
+
 /// Some of Gloo's works end only inside wait(), which cannot be interrupted. So a helper calls
 /// that.
 class Driven final : public c10d::Work {
@@ -130,10 +142,22 @@ DeviceEngine::Route DeviceEngine::settle(c10::Device device, Timeout timeout) {
   return Route::engine;
 }
 
+bool DeviceEngine::takes_a_sender() const {
+  return offer_.exclusive && the_sender().send_rest.expired();
+}
+
+void DeviceEngine::set_sender(std::weak_ptr<SendRest> send_rest) {
+  the_sender(Sender{std::move(send_rest), channel_});
+}
+
 WorkPtr DeviceEngine::run(const Signature& signature, Timeout timeout, const Start& start,
                           bool finish, const Body& announce) {
-  if (const auto send_rest = sender_.lock()) {
-    (*send_rest)();
+  const Sender sender = the_sender();
+  if (const auto send_rest = sender.send_rest.lock()) {
+    const std::shared_ptr<Channel> theirs = sender.channel.lock();
+    if (theirs && (*send_rest)(theirs == channel_) && theirs != channel_) {
+      theirs->drain();
+    }
   }
   Flight flight;
   channel_->run(signature, timeout, [&](shm::Collectives& ranks, Wait& wait) {

@@ -41,12 +41,13 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   WorkPtr run(const Signature& signature, Timeout timeout, const Start& start, bool finish,
               const Body& announce = {});
 
-  // One model may send buckets in the background, which is safe as long as all ranks have sent as
-  // many before any other call. It is asked to send the rest when such a call comes.
-  bool takes_a_sender() const { return offer_.exclusive && sender_.expired(); }
-  void set_sender(std::weak_ptr<std::function<void()>> send_rest) {
-    sender_ = std::move(send_rest);
-  }
+  // One model of the process may send buckets in the background. That is safe as long as all ranks
+  // have started as many before any other call, on any engine: two communicators whose calls start
+  // in different orders can deadlock. So it is told of such a call, and whether it is on its own
+  // engine, and returns whether it has sent the rest.
+  using SendRest = std::function<bool(bool own_engine)>;
+  bool takes_a_sender() const;
+  void set_sender(std::weak_ptr<SendRest> send_rest);
   /// For the body of a ticket on the channel, once the ranks have met.
   Flight launch(const Signature& signature, Timeout timeout, const Start& start);
   /// What the caller does next, or queues on its current stream, comes after the call.
@@ -69,7 +70,6 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   std::atomic<Route> route_{Route::unsettled};
   c10::Device device_ = c10::kCPU;
   c10::intrusive_ptr<c10d::Backend> backend_;
-  std::weak_ptr<std::function<void()>> sender_;
   std::atomic<bool> drained_{false};
 };
 

@@ -1,5 +1,7 @@
 #include "comm/flights.hpp"
 
+#include <dlfcn.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
@@ -15,6 +17,15 @@ constexpr auto kLook = 50ms;
 constexpr auto kSlow = 500ms;
 /// For the program to raise the job's failure by itself.
 constexpr auto kGrace = 2s;
+
+/// Otherwise, asking about an event spoils a CUDA graph that another thread is capturing.
+void stay_out_of_graph_captures() {
+  constexpr int kThreadLocal = 1;
+  if (void* exchange = dlsym(RTLD_DEFAULT, "cudaThreadExchangeStreamCaptureMode")) {
+    int mode = kThreadLocal;
+    reinterpret_cast<int (*)(int*)>(exchange)(&mode);
+  }
+}
 
 }  // namespace
 
@@ -70,6 +81,7 @@ void Flights::drain() {
 }
 
 void Flights::follow() {
+  stay_out_of_graph_captures();
   const std::string no_site;
   for (;;) {
     std::this_thread::sleep_for(kLook);
@@ -86,7 +98,7 @@ void Flights::follow() {
       }
     } catch (const std::exception& error) {
       give_up(flight, error.what());
-      return;
+      land(flight);
     }
   }
 }

@@ -12,14 +12,41 @@ std::string describe(const shm::Label& label) {
                        ']');
 }
 
+/// NCCL takes a tensor's memory as it lies, and does not always check that. It copies lists.
+void check_layouts(Signature& signature, const Label& label) {
+  const bool in_place = label.inputs.data() == label.outputs.data();
+  const auto check = [&](at::ArrayRef<at::Tensor> tensors) {
+    for (const at::Tensor& tensor : tensors) {
+      TORCH_CHECK_VALUE(
+          (tensor.is_contiguous() || (in_place && tensor.is_non_overlapping_and_dense())) &&
+              !tensor.is_conj() && !tensor.is_neg(),
+          signature.operation.text, " on ", tensor.device(),
+          " needs contiguous tensors, and got strides ", tensor.strides(),
+          ". Pass a contiguous copy.");
+      if (!tensor.is_contiguous()) {
+        signature.detail = watch::Hash(signature.detail, tensor.strides()).value();
+      }
+    }
+  };
+  if (label.type != c10d::OpType::REDUCE_SCATTER) {
+    check(label.inputs);
+  }
+  if (label.type != c10d::OpType::ALLGATHER) {
+    check(label.outputs);
+  }
+}
+
 }  // namespace
 
-DeviceEngine* Launcher::engine_for(const Arguments& call) const {
+DeviceEngine* Launcher::engine_for(Arguments& call, const Label& label) const {
   const c10::Device device = call.device.value_or(c10::kCPU);
   DeviceEngine* engine = group_.engine_for(device);
-  TORCH_CHECK_VALUE(engine == nullptr || engine->device() == device, call.signature.operation.text,
-                    " got a tensor on ", device, ", but this rank's device in the group is ",
-                    engine->device(), ". Move the tensor there.");
+  if (engine != nullptr) {
+    TORCH_CHECK_VALUE(engine->device() == device, call.signature.operation.text,
+                      " got a tensor on ", device, ", but this rank's device in the group is ",
+                      engine->device(), ". Move the tensor there.");
+    check_layouts(call.signature, label);
+  }
   return engine;
 }
 

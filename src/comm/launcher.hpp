@@ -32,7 +32,7 @@ class Launcher {
   template <typename Function, typename Forward, typename Announce = std::nullptr_t>
   WorkPtr launch(Arguments& call, const auto& options, const Label& label, Function body,
                  const Forward& forward, const Announce& announce = nullptr) const {
-    if (DeviceEngine* engine = engine_for(call)) [[unlikely]] {
+    if (DeviceEngine* engine = engine_for(call, label)) [[unlikely]] {
       auto in_background = options;
       in_background.asyncOp = true;  // or NCCL gives no Work to watch
       return engine->run(
@@ -60,7 +60,7 @@ class Launcher {
   WorkPtr post(Arguments& call, const Label& label, int peer, int tag) const;
 
  private:
-  DeviceEngine* engine_for(const Arguments& call) const;
+  DeviceEngine* engine_for(Arguments& call, const Label& label) const;
   c10::intrusive_ptr<Work> work(const Label& label) const;
   WorkPtr submit(Arguments& call, Timeout timeout, const Label& label, Body body) const;
 

@@ -1,6 +1,7 @@
 // A device's streams and events. The CPU has none, and there all of this does nothing.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -29,7 +30,11 @@ class Marker {
  public:
   explicit Marker(const MaybeStream& stream = {}) {
     if (stream) {
-      event_ = std::make_shared<c10::Event>(stream->device_type());
+      // Destroyed under another device, an event would leave a context on that one.
+      event_.reset(new c10::Event(stream->device_type()), [device = stream->device()](auto* event) {
+        const c10::DeviceGuard on_device(device);
+        delete event;
+      });
       event_->record(*stream);
     }
   }

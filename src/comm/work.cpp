@@ -57,7 +57,11 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   isCompleted();
   const std::scoped_lock lock(mutex_);
   if (!future_) {
-    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    std::vector<c10::Device> devices;  // on which it orders the streams of its callbacks
+    if (!outputs_.empty() && !outputs_[0].is_cpu()) {
+      devices.push_back(outputs_[0].device());
+    }
+    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
     fulfilled_ = completed_;
     if (completed_) {
       fulfil(*future_, exception_, outputs_);

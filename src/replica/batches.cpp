@@ -35,9 +35,15 @@ struct Batch {
     std::vector<at::Tensor> parts;
     int64_t offset = 0;
     for (size_t i = 0; i < tensors.size(); offset += tensors[i++].numel()) {
-      if (kept.empty() || !kept[indices[i]]) {
+      if (!kept.empty() && kept[indices[i]]) {
+        continue;
+      }
+      const at::Tensor part = flat.narrow(0, offset, tensors[i].numel()).view(tensors[i].sizes());
+      if (tensors[i].is_inference()) {  // CUDA's batched copy insists on counting its version
+        tensors[i].copy_(part);
+      } else {
         targets.push_back(tensors[i]);
-        parts.push_back(flat.narrow(0, offset, tensors[i].numel()).view(tensors[i].sizes()));
+        parts.push_back(part);
       }
     }
     if (!targets.empty()) {

@@ -59,18 +59,22 @@ bool EarlyBuckets::fits(const Slot& slot, const at::Tensor& gradient) const {
          !gradient.is_conj() && !gradient.is_neg();
 }
 
-void EarlyBuckets::become_sender(std::function<void()> send_rest) {
-  send_rest_ = std::make_shared<std::function<void()>>(std::move(send_rest));
+void EarlyBuckets::become_sender(comm::DeviceEngine::SendRest send_rest) {
+  send_rest_ = std::make_shared<comm::DeviceEngine::SendRest>(std::move(send_rest));
   engine_->set_sender(send_rest_);
 }
 
-void EarlyBuckets::give_way() {
-  if (begun_ && !buckets_.empty()) {
-    crowded_ |= current_pass() >= 0;
-    while (sent_ < buckets_.size()) {
-      send_next();
-    }
+// After a failed pass, a call on another engine may be one that the other ranks do not make.
+bool EarlyBuckets::give_way(bool own_engine) {
+  const bool in_backward = current_pass() >= 0;
+  if (!begun_ || buckets_.empty() || !(own_engine || in_backward)) {
+    return false;
   }
+  crowded_ |= in_backward;
+  while (sent_ < buckets_.size()) {
+    send_next();
+  }
+  return true;
 }
 
 void EarlyBuckets::on_gradient(const Parameter& parameter) {

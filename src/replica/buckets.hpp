@@ -33,8 +33,8 @@ class EarlyBuckets {
       : caps_(std::move(caps)), model_(std::move(model)), engine_(engine) {}
 
   /// Has the engine call `give_way`, by way of this function, ahead of any other call.
-  void become_sender(std::function<void()> send_rest);
-  void give_way();
+  void become_sender(comm::DeviceEngine::SendRest send_rest);
+  bool give_way(bool own_engine);
 
   /// A backward pass has opened a round.
   void begin() { begun_ = !crowded_; }
@@ -95,7 +95,7 @@ class EarlyBuckets {
   std::vector<size_t> caps_;
   std::string model_;
   comm::DeviceEngine* engine_;
-  std::shared_ptr<std::function<void()>> send_rest_;
+  std::shared_ptr<comm::DeviceEngine::SendRest> send_rest_;
   bool begun_ = false;
   bool crowded_ = false;
   std::vector<bool> regular_;  // by parameter: the set that the plan was made from

@@ -1,6 +1,7 @@
 """One rank of the GPU tests: cases.py DEVICE ROUTE [CASE...]"""
 
 import copy
+import gc
 import os
 import signal
 import sys
@@ -188,4 +189,5 @@ USUAL = (
 for case in [globals()[name] for name in chosen] or USUAL:
     print(case.__name__)
     case()
+    gc.collect()  # only one model at a time sends buckets early
 dist.destroy_process_group()

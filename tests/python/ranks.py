@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import lockstep
-from lockstep import _backend, _start
+from lockstep import _backend, _start, _torch
 
 
 @dataclass
@@ -33,12 +33,11 @@ class Outcome:
     pid: int = 0
 
 
-def offer_gloo(identify=None, exclusive=True):
-    store = dist.PrefixStore("engine", dist.distributed_c10d._get_default_store())
-    make = functools.partial(dist.ProcessGroupGloo, store, dist.get_rank(), dist.get_world_size())
-    _backend.group_behind(dist.group.WORLD).set_engine(
-        torch.device("cpu"), make, identify, exclusive
-    )
+def offer_gloo(identify=None, exclusive=True, group=None):
+    group = group or dist.group.WORLD
+    store = dist.PrefixStore("engine", _torch.store_of(group))
+    make = functools.partial(dist.ProcessGroupGloo, store, group.rank(), group.size())
+    _backend.group_behind(group).set_engine(torch.device("cpu"), make, identify, exclusive)
 
 
 def _rank_main(body, rank, layout, listener, pipe, backend, timeout, before):

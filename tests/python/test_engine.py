@@ -19,8 +19,8 @@ def wrap(module):
     return lockstep.DistributedDataParallel(module, bucket_cap_mb=1e-5)
 
 
-def sum_of_ranks():
-    dist.all_reduce(total := torch.tensor([float(dist.get_rank())]))
+def sum_of_ranks(group=None):
+    dist.all_reduce(total := torch.tensor([float(dist.get_rank())]), group=group)
     return total.item()
 
 
@@ -42,13 +42,16 @@ def test_a_call_after_passes_that_failed_at_different_buckets(rank):
     assert model.stats().early_bytes > early
 
 
+@pytest.mark.parametrize("other_group", [False, True])
 @on("aa+")
-def test_calls_inside_backward_at_different_buckets_end_early_sending(rank):
+def test_calls_inside_backward_at_different_buckets_end_early_sending(rank, other_group):
+    if group := dist.new_group() if other_group else None:
+        offer_gloo(group=group)
     model = wrap(mlp(nn.Linear(7, 7)))
     check(model)
     early, totals = model.stats().early_bytes, []
     assert early > 0
-    model.module[rank].bias.register_hook(lambda _: totals.append(sum_of_ranks()))
+    model.module[rank].bias.register_hook(lambda _: totals.append(sum_of_ranks(group)))
     check(model)
     early = model.stats().early_bytes
     check(model)
@@ -156,3 +159,14 @@ def test_a_backend_that_others_use_too_gets_no_early_buckets(rank):
     model = wrap(mlp(nn.Linear(7, 7)))
     check(model)
     assert model.stats().early_bytes == 0
+
+
+@on("aa+")
+def test_layouts_that_an_engine_would_misread(rank):
+    square = torch.arange(4.0).view(2, 2)
+    with pytest.raises(ValueError, match="contiguous"):
+        dist.all_gather_into_tensor(torch.empty(4), square[:, 0])
+    dist.all_reduce(square.t())
+    assert square.tolist() == [[0, 2], [4, 6]]
+    with pytest.raises(lockstep.MismatchError):
+        dist.all_reduce(square.t() if rank else square)
