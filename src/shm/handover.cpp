@@ -5,6 +5,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <stdexcept>
@@ -24,6 +25,8 @@ int at_address(decltype(&connect) call, const Descriptor& socket, const std::str
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
               static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length));
 }
+
+std::string name_in(const std::string& address) { return address.substr(address.find('@') + 1); }
 
 bool same_user(const Descriptor& socket) {
   ucred peer{};
@@ -54,8 +57,11 @@ struct Parcel {
 
 }  // namespace
 
-Giver::Giver() : address_("lockstep-" + std::to_string(random_id())), socket_(open_socket()) {
-  if (at_address(bind, socket_, address_) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
+// Anyone can list the sockets' names, so an address is a password, '@', and the name.
+Giver::Giver()
+    : address_(std::to_string(random_id()) + "@lockstep-" + std::to_string(random_id())),
+      socket_(open_socket()) {
+  if (at_address(bind, socket_, name_in(address_)) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
     throw_errno("listen on a Unix socket");
   }
 }
@@ -65,7 +71,9 @@ bool Giver::give(const Descriptor& file, std::chrono::milliseconds patience) con
     return false;
   }
   const Descriptor peer(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept a rank");
-  if (!same_user(peer)) {
+  std::string said(address_.size() + 1, '\0');
+  said.resize(std::max<ssize_t>(0, recv(peer.get(), said.data(), said.size(), MSG_DONTWAIT)));
+  if (!same_user(peer) || said != address_) {
     return false;
   }
   Parcel parcel;
@@ -80,7 +88,8 @@ bool Giver::give(const Descriptor& file, std::chrono::milliseconds patience) con
 
 std::optional<Taker> Taker::connect(const std::string& address) {
   Descriptor socket = open_socket();
-  if (at_address(::connect, socket, address) != 0 || !same_user(socket)) {
+  if (at_address(::connect, socket, name_in(address)) != 0 || !same_user(socket) ||
+      send(socket.get(), address.data(), address.size(), MSG_NOSIGNAL) != std::ssize(address)) {
     return std::nullopt;
   }
   return Taker(std::move(socket));

@@ -61,6 +61,19 @@ TEST(Handover, PassesTheVerySameMemory) {
   EXPECT_EQ(*taken.front(), std::byte{3});
 }
 
+TEST(Handover, RefusesWhoeverKnowsOnlyTheSocketsName) {
+  const auto arena = Arena::create(1);
+  const shm::Giver giver;
+  const std::string name = giver.address().substr(giver.address().find('@'));
+  for (const std::string& said : {name, "1" + name, std::string(5000, '\xff') + name}) {
+    const auto stranger = shm::Taker::connect(said);
+    EXPECT_FALSE(giver.give(arena->segment().file(), 1s));
+    EXPECT_THROW(stranger.value().take(1s), std::runtime_error);
+  }
+  const auto rank = shm::Taker::connect(giver.address());
+  EXPECT_TRUE(giver.give(arena->segment().file(), 1s));
+}
+
 TEST(Handover, IsForTheSameUserOnly) {
   if (geteuid() != 0) {
     GTEST_SKIP() << "needs the privilege to become another user";
