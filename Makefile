@@ -12,7 +12,7 @@ CORES := $(shell nproc)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell awk '/MemAvailable/ \
   {n = int($$2 / 2e6); print (n < 1 ? 1 : n > $(CORES) ? $(CORES) : n)}' /proc/meminfo)
 
-.PHONY: demo test test-cpp test-python test-gpu lint format install clean
+.PHONY: demo test test-cpp test-python test-gpu test-arm64 lint format install clean
 
 demo: install
 	$(VENV)/bin/lockstep run -n 2 examples/train_lm.py
@@ -31,6 +31,15 @@ test-cpp: $(VENV)/tools
 	  cmake --build $$folder; \
 	  $$folder/tests/cpp/lockstep_tests --gtest_brief=1; \
 	done
+
+# The same layers, emulated. Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
+test-arm64: $(VENV)/tools
+	cmake -S . -B build/arm64 -G Ninja --log-level=WARNING -DLOCKSTEP_TORCH=OFF -DLOCKSTEP_TESTS=ON \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON \
+	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest -DBUILD_GMOCK=OFF
+	cmake --build build/arm64
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm64/tests/cpp/lockstep_tests --gtest_brief=1
 
 # With the active Python's own PyTorch, pytest and scikit-build-core: nothing is downloaded.
 test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site

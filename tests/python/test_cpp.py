@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from commands import OPEN_MPI, finish, free_port, launch, script, start
+from test_manual import samples
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +26,10 @@ def build(source, folder):
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
     copy = shutil.copytree(ROOT / "examples/cpp", tmp_path_factory.mktemp("example") / "my project")
+    (copy / "sample.cpp").write_text(*samples(ROOT / "docs/cpp.md", "cpp"))
+    with (copy / "CMakeLists.txt").open("a") as project:
+        project.write("add_executable(sample sample.cpp)\n")
+        project.write("target_link_libraries(sample PRIVATE lockstep::lockstep)\n")
     return build(copy, copy / "build") / "train"
 
 
@@ -50,6 +55,11 @@ def test_the_example_trains_on_two_ranks_and_alone(train):
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
 def test_the_example_under_mpirun(train):
     assert_learned(finish(start(["mpirun", "-n", "2", train], **OPEN_MPI)), 2)
+
+
+def test_the_manuals_sample(train):
+    result = launch("run", "-n", "2", train.with_name("sample"))
+    assert (result.returncode, "100 rounds" in result.stderr) == (0, True), result.stderr
 
 
 def test_the_example_needs_no_python(train):

@@ -1,4 +1,4 @@
-"""Jobs that are killed, restarted and told to stop. LOCKSTEP_KILLS sets the number of kills."""
+"""Jobs that are killed, restarted and told to stop. KILLS sets the number of kills."""
 
 import gzip
 import os
@@ -12,7 +12,7 @@ import pytest
 from commands import LOCKSTEP, TRAINING, finish, free_port, launch, leftovers, script, start
 
 JOB = str(Path(__file__).with_name("scripts") / "resumable.py")
-KILLS = int(os.environ.get("LOCKSTEP_KILLS", "8"))
+KILLS = int(os.environ.get("KILLS", "8"))
 KILLS_PER_JOB = 4
 
 
