@@ -29,7 +29,6 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
 
   DeviceEngine(Circle circle, EngineOffer offer);
 
-  c10::DeviceType type() const { return offer_.type; }
   /// False if such tensors are to go through the host's memory. The first call communicates, and
   /// settles which device is this rank's.
   bool carries(c10::Device device, Timeout timeout);

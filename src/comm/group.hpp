@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -24,9 +25,7 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group() {
     messenger_->close();
-    if (engine_) {
-      engine_->close();
-    }
+    close_engines();
   }
 
   const std::string& name() const { return name_; }
@@ -40,15 +39,18 @@ class Group {
 
   /// Call before the group is used.
   void set_engine(EngineOffer offer) {
-    TORCH_CHECK(!engine_, "this group has an engine already");
-    engine_ = shm::make_process_local<DeviceEngine>(circle().derive(3), std::move(offer));
+    const c10::DeviceType type = offer.type;
+    TORCH_CHECK(!engines_.contains(type), "this group has an engine for ", c10::Device(type),
+                " already");
+    engines_[type] = shm::make_process_local<DeviceEngine>(
+        circle().derive(3 + static_cast<uint64_t>(type)), std::move(offer));
   }
-  /// Null if such tensors travel through the host's channels. The first call for the engine's type
+  /// Null if such tensors travel through the host's channels. The first call for an engine's type
   /// of device communicates.
   DeviceEngine* engine_for(c10::Device device) const {
-    return engine_ && engine_->type() == device.type() && engine_->carries(device, timeout_)
-               ? engine_.get()
-               : nullptr;
+    const auto found = engines_.find(device.type());
+    return found != engines_.end() && found->second->carries(device, timeout_) ? found->second.get()
+                                                                               : nullptr;
   }
 
   /// Numbers the models that are wrapped on this group, from 1.
@@ -58,8 +60,8 @@ class Group {
   void drain() {
     try {
       calls_->drain();
-      if (engine_) {
-        engine_->drain();
+      for (const auto& [type, engine] : engines_) {
+        engine->drain();
       }
     } catch (const std::exception&) {
       if (circle().job->watch().healthy()) {  // then it was Ctrl-C
@@ -73,13 +75,17 @@ class Group {
     calls_->close();
     rounds_->close();
     messenger_->close();
-    if (engine_) {
-      engine_->close();
-    }
+    close_engines();
   }
   bool closed() const { return closed_; }
 
  private:
+  void close_engines() {
+    for (const auto& [type, engine] : engines_) {
+      engine->close();
+    }
+  }
+
   std::string name_;
   std::atomic<Timeout> timeout_;
   std::atomic<bool> closed_{false};
@@ -87,7 +93,7 @@ class Group {
   std::shared_ptr<Channel> calls_;
   std::shared_ptr<Channel> rounds_;
   std::shared_ptr<Messenger> messenger_;
-  std::shared_ptr<DeviceEngine> engine_;
+  std::map<c10::DeviceType, std::shared_ptr<DeviceEngine>> engines_;
 };
 
 }  // namespace lockstep::comm
