@@ -19,8 +19,7 @@ add_compile_options(-Wall -Wextra -fno-semantic-interposition)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER
-      ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
 if(LOCKSTEP_SANITIZE)
@@ -49,16 +48,20 @@ if(LOCKSTEP_TORCH)
     message(FATAL_ERROR "Lockstep needs PyTorch 2.11 or later, and found ${LOCKSTEP_TORCH_VERSION}.")
   endif()
 
-  file(GLOB torch_sources CONFIGURE_DEPENDS src/comm/*.cpp src/replica/*.cpp src/api/*.cpp)
-  add_library(lockstep SHARED ${torch_sources})
+  # PyTorch's headers take far longer to parse than our own code, so each folder is compiled as one.
+  add_library(lockstep SHARED)
+  set_target_properties(lockstep PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(folder comm replica api)
+    file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
+    target_sources(lockstep PRIVATE ${sources})
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
   add_library(lockstep::lockstep ALIAS lockstep)
   target_link_libraries(lockstep PUBLIC lockstep::torch PRIVATE lockstep_base ${CMAKE_DL_LIBS})
   target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions)
   target_compile_features(lockstep PUBLIC cxx_std_20)
   target_include_directories(lockstep PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-  # Most files need these headers, which take far longer to parse than our own code.
-  target_precompile_headers(lockstep PRIVATE <ATen/ATen.h> <torch/csrc/distributed/c10d/Backend.hpp>)
 
   # See src/comm/gloo.cpp.
   foreach(header algorithm common/error context rendezvous/store transport/device)
@@ -83,9 +86,9 @@ if(LOCKSTEP_PYTHON)
   Python_add_library(_core MODULE WITH_SOABI ${binding_sources})
   target_include_directories(_core PRIVATE src)
   target_link_libraries(_core PRIVATE lockstep ${LOCKSTEP_TORCH_ROOT}/lib/libtorch_python.so)
-  target_precompile_headers(_core PRIVATE <torch/csrc/utils/pybind.h>)
   # PyTorch's libraries need no search path: whoever loads ours has loaded them before.
-  set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib")
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON CXX_VISIBILITY_PRESET hidden
+                                         INSTALL_RPATH "$ORIGIN/lib")
 
   file(CONFIGURE OUTPUT _built_with.py CONTENT "TORCH_VERSION = \"@TORCH_VERSION@\"\n" @ONLY)
   install(TARGETS _core LIBRARY DESTINATION .)

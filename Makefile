@@ -20,7 +20,7 @@ demo: install
 test: test-cpp test-python
 
 test-python: install
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses $(CORES) --maxprocesses 4 --dist loadfile
 
 # The layers below PyTorch: once under ASan and UBSan, and once under TSan.
 test-cpp: $(VENV)/tools
@@ -48,7 +48,7 @@ test-gpu:
 	@if ! $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
 	  echo "Skipped: $(PYTHON) has no PyTorch that sees a GPU."; exit 0; fi; set -ex; \
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --upgrade \
-	  --target $(PYTHONPATH) -Cbuild-dir=build/gpu/package .; \
+	  --target $(PYTHONPATH) --config-settings=build-dir=build/gpu/package .; \
 	$(PYTHON) -m pytest tests/gpu; \
 	$(PYTHON) -m lockstep run --no-swap --no-tag benchmarks/gpu_steps.py
 
@@ -58,8 +58,9 @@ lint: $(VENV)/linters
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DLOCKSTEP_TESTS=ON -DLOCKSTEP_PYTHON=ON \
-	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
-	echo $(filter %.cpp,$(CPP)) | xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy -p build/tidy --quiet
+	  -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/tidy/compile_commands.json | grep -v /_deps/ | \
+	  xargs -d '\n' -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) clang-tidy -p build/tidy --quiet
 
 format: $(VENV)/linters
 	$(VENV)/bin/clang-format -i $(CPP)
@@ -70,7 +71,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: $(VENV)/torch $(CPP) CMakeLists.txt $(wildcard cmake/* python/*/*.py python/*/*/*.py)
 	@echo "Building Lockstep. The first time, this takes a few minutes."
-	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/package .
+	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/package .
 	touch $@
 
 $(VENV)/torch: $(VENV)/tools

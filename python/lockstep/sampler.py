@@ -33,6 +33,7 @@ class DistributedSampler(data.DistributedSampler[int]):
         if exact and drop_last:
             raise ValueError("exact=True loses no sample, so it cannot go with drop_last=True.")
         self.exact = exact
+        self._loads = 0
         self._resumed_with: torch.Tensor | None = None  # the random state
         self._begin(0)
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
@@ -49,6 +50,8 @@ class DistributedSampler(data.DistributedSampler[int]):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
+        if self._made_a_pass():
+            self._resumed_with = None
         if epoch != self._epoch or self._made_a_pass():
             self._begin(epoch)
 
@@ -67,7 +70,7 @@ class DistributedSampler(data.DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         if self._made_a_pass():
-            self._begin(self._epoch + 1)
+            self.epoch = self._epoch + 1
         size = len(self.dataset)  # type: ignore[arg-type]
         shuffler = torch.Generator().manual_seed(self.seed + self._epoch)
         order = torch.randperm(size, generator=shuffler) if self.shuffle else torch.arange(size)
@@ -76,12 +79,12 @@ class DistributedSampler(data.DistributedSampler[int]):
         indices = order[(self._start + places) % max(size, 1)].tolist()
         self._pass = this = Pass(self, len(indices))
         # The run that was not interrupted had its loader's iterator, or its workers, already.
-        resumed_with = self._resumed_with
-        if resumed_with is not None and (self._start or (this.keeps_workers and self._epoch)):
-            take_back_the_seed(resumed_with)
+        if self._resumed_with is not None and (self._start or (this.keeps_workers and self._epoch)):
+            take_back_the_seed(self._resumed_with)
+        loads = self._loads
         for this.drawn, index in enumerate(indices, 1):
             yield index
-            if self._resumed_with is not resumed_with:
+            if self._loads != loads:
                 raise RuntimeError(
                     "The sampler's state was loaded during a pass. Load it before iter(loader)."
                 )
@@ -104,6 +107,7 @@ class DistributedSampler(data.DistributedSampler[int]):
         self.seed = state["seed"]
         self._begin(state["epoch"], state["position"])
         self._resumed_with = torch.get_rng_state()
+        self._loads += 1
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is at the beginning of its pass."""

@@ -108,6 +108,7 @@ at::Tensor ShardedOptimizer<Inner>::step(LossClosure closure) {
   deal_new_groups();
   copy_options(*this, *inner_);
   std::vector<double> rates;
+  rates.reserve(param_groups_.size());
   for (const optim::OptimizerParamGroup& group : param_groups_) {
     rates.push_back(group.options().get_lr());
   }

@@ -8,7 +8,7 @@ namespace lockstep::comm {
 namespace {
 
 using namespace std::chrono_literals;
-using State = shm::Transfer::State;
+using shm::Transfer;
 
 // c10d makes a blocking send of an isend and a wait. Waking a helper for each would cost more than
 // the transfer, so the sweeper looks by itself, this often.
@@ -69,7 +69,7 @@ void Messenger::settle(Post& post, const std::exception_ptr& error) {
 }
 
 bool Messenger::wait(Post& post, Timeout limit, Timeout timeout) {
-  if (post.state != State::done) {
+  if (post.state != Transfer::State::done) {
     stream_.check();
     watch::census::note_call();
     const Count waiter(waiters_);
@@ -86,7 +86,7 @@ bool Messenger::wait(Post& post, Timeout limit, Timeout timeout) {
     if (post.broken) {
       wait.disconnected(peers);
     }
-    if (post.state == State::mismatched) {
+    if (post.state == Transfer::State::mismatched) {
       wait.mismatched(
           watch::concat("Rank ", circle_.global_rank(post.source), " sent ",
                         post.describe(post.offered), ", and rank ", circle_.global_rank(circle_.me),
@@ -134,9 +134,9 @@ bool Messenger::follow(const std::shared_ptr<Post>& post, const std::function<bo
 }
 
 void Messenger::conclude(const std::shared_ptr<Post>& post) {
-  if (post->state == State::done) {
+  if (post->state == Transfer::State::done) {
     settle(*post, nullptr);
-  } else if (post->state == State::mismatched && post->followers == 0) {
+  } else if (post->state == Transfer::State::mismatched && post->followers == 0) {
     attend(post);
   }
 }

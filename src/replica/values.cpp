@@ -16,7 +16,7 @@ using comm::Flat;
 using watch::concat;
 
 /// Small tensors travel together, up to this much at a time.
-constexpr size_t kBatch = size_t{4} << 20;
+constexpr size_t kComparedAtOnce = size_t{4} << 20;
 
 bool holds(const at::Tensor& tensor, const void* bytes) {
   return tensor.numel() == 0 || std::memcmp(Flat(tensor, Flat::Use::read).tensor().const_data_ptr(),
@@ -42,7 +42,8 @@ void compare_with_root(Meeting& meeting, size_t count, Tensor tensor, int root, 
   meeting.run([&](Collectives& ranks, Wait& call) {
     for (size_t first = 0, last = 0; first < count; first = last) {
       size_t total = 0;
-      for (; last < count && (last == first || total + tensor(last).nbytes() <= kBatch); ++last) {
+      for (; last < count && (last == first || total + tensor(last).nbytes() <= kComparedAtOnce);
+           ++last) {
         total += tensor(last).nbytes();
       }
       const auto batch = std::make_unique_for_overwrite<std::byte[]>(total);

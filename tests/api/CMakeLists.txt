@@ -10,7 +10,7 @@ include(../cpp/GoogleTest.cmake)
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(api_tests ${sources})
 target_link_libraries(api_tests PRIVATE lockstep::lockstep GTest::gtest_main)
-set_target_properties(api_tests PROPERTIES UNITY_BUILD ${PROJECT_IS_TOP_LEVEL})
+set_target_properties(api_tests PROPERTIES UNITY_BUILD ON)
 
 add_executable(partner partner.cpp)
 target_link_libraries(partner PRIVATE lockstep::lockstep)

@@ -96,7 +96,7 @@ TEST_P(Stories, TwoModelsOnTwoGroups) {
     for (const std::optional<Group>& group : {ends, second}) {
       if (group) {
         Sequential model = network();
-        const DistributedDataParallel parallel(model, {.group = *group});
+        const DistributedDataParallel parallel(model, {.group = group});
         expect_mean(*group, model, one_pass);
       }
     }

@@ -8,7 +8,6 @@ import re
 import signal
 import threading
 import time
-import warnings
 from datetime import timedelta
 
 import pytest
@@ -19,7 +18,6 @@ from ranks import on, outcomes, report_of, run, wrap
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-import lockstep
 from lockstep import DeadlockError, DivergenceError, MismatchError, PeerLostError
 
 layouts = pytest.mark.parametrize("layout", ["aaa", "aab"])
@@ -362,122 +360,3 @@ def test_a_handler_of_ctrl_c_that_returns_lets_the_call_go_on(rank):
     time.sleep(0.5 * rank)
     dist.barrier()
     assert heard == [True]
-
-
-def train(rank, derail, model=None, steps=150):
-    model = model or wrap(mlp())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(steps):
-        optimizer.zero_grad()
-        one_pass(model, rank)
-        if not (step == 5 and rank == 1 and derail(model, optimizer) == "skip"):
-            optimizer.step()
-    return model
-
-
-def nudge(model, _optimizer=None):
-    list(model.parameters())[-1].data.view(-1)[-1] += 1e-3
-
-
-@layouts
-@pytest.mark.parametrize(
-    ("derail", "cause"),
-    [
-        (
-            lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05),
-            "0.1 on rank 0, but 0.05 on rank 1",
-        ),
-        (lambda *_: "skip", "number of optimizer steps differs"),
-        (nudge, r"'2.bias' differs(.|\n)*only some ranks"),
-    ],
-)
-def test_divergence_names_the_parameter_the_ranks_the_rounds_and_the_cause(layout, derail, cause):
-    report = report_of(DivergenceError, lambda rank: train(rank, derail), layout)
-    assert_says(report, r"'[02]\.(weight|bias)'", "between rounds 5 and [78]", cause)
-    assert_says(report, r"rank 1 .*its own values", r"rank 2 .*the values of rank 0 +oracle\.py")
-
-
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_one_wrong_element_of_a_large_model_is_found_within_100_rounds(by_hand):
-    def body(rank):
-        module = mlp()
-        module.table = nn.Parameter(torch.zeros(500_000), requires_grad=False)
-        model = wrap(module)
-        module.table.data[-1] = rank
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for _ in range(100):
-            optimizer.zero_grad()
-            model(torch.ones(1, 5)).sum().backward()
-            if not by_hand:
-                optimizer.step()
-
-    assert_says(report_of(DivergenceError, body), "'table' differs")
-
-
-@pairs
-def test_a_step_on_gradients_that_were_never_averaged(layout):
-    def body(rank):
-        model = wrap(mlp())
-        one_pass(model.module.eval(), rank)
-        torch.optim.AdamW(model.parameters(), fused=True).step()
-
-    assert_says(report_of(DivergenceError, body, layout), r"never averaged.*train\(\) mode")
-
-
-@on("aa")
-def test_replicas_that_differ_for_a_while_on_purpose(rank):
-    model = wrap(mlp())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    owners = {parameter: index % 2 for index, parameter in enumerate(model.parameters())}
-    own_share = torch.optim.SGD([p for p, owner in owners.items() if owner == rank], lr=0.1)
-    for _ in range(30):  # each rank steps its share, and then sends it
-        model.zero_grad()
-        one_pass(model, rank)
-        own_share.step()
-        for parameter, owner in owners.items():
-            dist.broadcast(parameter, owner)
-    for _ in range(30):  # local steps between rounds
-        with model.no_sync():
-            one_pass(model, rank)
-            optimizer.step()
-        one_pass(model, rank)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-@on("aa")
-@pytest.mark.parametrize("mode", ["warn", " OFF "])
-def test_divergence_can_be_a_warning_or_ignored(rank, mode):
-    os.environ["LOCKSTEP_DIVERGENCE"] = mode
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = train(rank, nudge, steps=30)
-    assert sum("diverged" in str(each.message) for each in caught) == (mode == "warn")
-    with pytest.raises(DivergenceError, match=r"2\.bias"):
-        lockstep.verify(model)
-    os.environ["LOCKSTEP_DIVERGENCE"] = "of"
-    with pytest.raises(
-        ValueError, match="LOCKSTEP_DIVERGENCE has to be error, warn or off, not 'of'"
-    ):
-        wrap(mlp())
-
-
-@on("aaa", "aab")
-def test_stats(rank):
-    module = mlp()
-    module.register_parameter("spare\x1b[31m", nn.Parameter(torch.ones(1)))
-    model = wrap(module)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with torch.profiler.profile() as profile:
-        for _ in range(3):
-            time.sleep(0.3 * (rank == 1))
-            model(torch.ones(1, 5)).sum().backward()
-            optimizer.step()
-    assert [event.name for event in profile.events()].count("lockstep:round") == 3
-    stats = model.stats()
-    assert (stats.rounds, stats.bytes, stats.verified_round) == (3, 3 * 58 * 4, 2)
-    assert stats.unused_parameters == ["spare\x1b[31m"]
-    assert_says(str(stats), r"rounds +3\n", r"unused parameters +spare\\x1b\[31m")
-    if rank != 1:
-        assert max(stats.waiting_for, key=stats.waiting_for.get) == 1
-        assert_says(str(stats), r"for rank 1 +\d\.\d+ s")

@@ -73,10 +73,11 @@ def test_resumes_at_every_point_with_the_same_samples_and_random_numbers(options
 
 def test_the_place_is_kept_after_the_loop_has_broken_off():
     sampler = DistributedSampler(range(100), 2, 0)
+    others = set(torch.multiprocessing.active_children())
     for number, _ in enumerate(data.DataLoader(range(100), 5, sampler=sampler, num_workers=2)):
         if number == 2:
             break
-    assert not torch.multiprocessing.active_children()
+    assert set(torch.multiprocessing.active_children()) <= others
     assert sampler.state_dict()["position"] == 30
 
 
