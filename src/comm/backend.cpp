@@ -1,6 +1,6 @@
 #include "comm/backend.hpp"
 
-#include "comm/launcher.hpp"
+#include "comm/dispatcher.hpp"
 #include "comm/operations.hpp"
 
 namespace lockstep::comm {
@@ -42,7 +42,7 @@ class Backend final : public c10d::Backend {
       : c10d::Backend(group->circle().me, group->circle().size()),
         group_(std::move(group)),
         kind_(kind),
-        launcher_(*group_, kind != Kind::bare),
+        dispatcher_(*group_, kind != Kind::bare),
         options_(c10::make_intrusive<Options>("lockstep", group_->timeout())) {
     init();
   }
@@ -63,13 +63,13 @@ class Backend final : public c10d::Backend {
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override {
     Arguments call = arguments("barrier");
-    return launcher_.launch(call, options, Label(OpType::BARRIER, "lockstep:barrier", {}, {}),
-                            [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
+    return dispatcher_.launch(call, options, Label(OpType::BARRIER, "lockstep:barrier", {}, {}),
+                              [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
   }
 
   // Any wait that times out names every rank that has not come.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
-    group_->calls()->run({.operation = "monitored_barrier"}, launcher_.timeout(options),
+    group_->calls()->run({.operation = "monitored_barrier"}, dispatcher_.timeout(options),
                          [](Collectives& ranks, Wait& wait) { ranks.barrier(wait); });
   }
 
@@ -78,7 +78,7 @@ class Backend final : public c10d::Backend {
     const int root = call.rank("src", options.rootRank);
     root == rank_ ? call.inputs(call.only(tensors)) : call.outputs(call.only(tensors));
     call.sizes(tensors);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::BROADCAST, "lockstep:broadcast", tensors, tensors),
         [tensor = tensors[0], root](Collectives& ranks, Wait& wait) {
           ops::broadcast(ranks, wait, tensor, root);
@@ -93,7 +93,7 @@ class Backend final : public c10d::Backend {
     }
     call.outputs(tensors);
     call.sizes(tensors);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::ALLREDUCE, "lockstep:all_reduce", tensors, tensors),
         [tensor = tensors[0], by = reducer(call, options, tensors[0])](
             Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by); },
@@ -110,7 +110,7 @@ class Backend final : public c10d::Backend {
     reducer(call, options, tensor);
     call.signature.sizes = tensor.sizes().vec();
     call.signature.detail = tensor.sparse_dim();
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options,
         Label(OpType::_ALLREDUCE_SPARSE, "lockstep:sparse_all_reduce", tensors, tensors),
         [tensor, average](Collectives& ranks, Wait& wait) {
@@ -130,7 +130,7 @@ class Backend final : public c10d::Backend {
     Arguments call = arguments("all_reduce_coalesced");
     call.outputs(tensors);
     call.sizes(tensors);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::ALLREDUCE_COALESCED, "lockstep:all_reduce", tensors, tensors),
         [tensors, by = reducer(call, options, tensors[0])](Collectives& ranks, Wait& wait) {
           ops::all_reduce_coalesced(ranks, wait, tensors, by);
@@ -143,7 +143,7 @@ class Backend final : public c10d::Backend {
     const bool keep = call.rank("dst", options.rootRank) == rank_;
     keep ? call.outputs(call.only(tensors)) : call.inputs(call.only(tensors));
     call.sizes(tensors);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::REDUCE, "lockstep:reduce", tensors, tensors),
         [tensor = tensors[0], by = reducer(call, options, tensors[0]), keep](
             Collectives& ranks, Wait& wait) { ops::all_reduce(ranks, wait, tensor, by, keep); },
@@ -158,7 +158,7 @@ class Backend final : public c10d::Backend {
     call.one_per_rank(outputs);
     call.sized_like(outputs[rank_], inputs[0]);
     call.sizes(outputs);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::ALLGATHER, "lockstep:all_gather", inputs, outputs),
         [input = inputs[0], outputs](Collectives& ranks, Wait& wait) {
           ops::all_gather(ranks, wait, input, outputs);
@@ -182,7 +182,7 @@ class Backend final : public c10d::Backend {
     call.outputs(joined(lists));
     call.sizes(inputs);
     call.one_per_rank(columns[0]);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options,
         Label(OpType::ALLGATHER_COALESCED, "lockstep:all_gather", inputs, joined(lists)),
         [inputs, columns](Collectives& ranks, Wait& wait) {
@@ -203,7 +203,7 @@ class Backend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override {
     Arguments call = arguments("all_gather_into_tensor");
     call.wholes_and_parts(outputs, inputs, true);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::_ALLGATHER_BASE, "lockstep:all_gather", inputs, outputs),
         [inputs, outputs](Collectives& ranks, Wait& wait) {
           for (size_t i = 0; i < inputs.size(); ++i) {
@@ -222,7 +222,7 @@ class Backend final : public c10d::Backend {
     call.one_per_rank(inputs);
     call.sized_like(outputs[0], inputs[rank_]);
     call.sizes(inputs);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::REDUCE_SCATTER, "lockstep:reduce_scatter", inputs, outputs),
         [inputs, output = outputs[0], by = reducer(call, options, inputs[0])](Collectives& ranks,
                                                                               Wait& wait) {
@@ -246,7 +246,7 @@ class Backend final : public c10d::Backend {
     for (const Tensor& input : inputs) {
       by.push_back(reducer(call, options, input));
     }
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options,
         Label(OpType::_REDUCE_SCATTER_BASE, "lockstep:reduce_scatter", inputs, outputs),
         [inputs, outputs, by](Collectives& ranks, Wait& wait) {
@@ -264,7 +264,7 @@ class Backend final : public c10d::Backend {
     call.inputs(call.only(inputs));
     call.outputs(outputs);
     call.sizes(inputs);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::GATHER, "lockstep:gather", inputs, outputs),
         [input = inputs[0], outputs, root](Collectives& ranks, Wait& wait) {
           ops::gather(ranks, wait, input, outputs, root);
@@ -279,7 +279,7 @@ class Backend final : public c10d::Backend {
     call.inputs(inputs);
     call.outputs(call.only(outputs));
     call.sizes(outputs);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::SCATTER, "lockstep:scatter", inputs, outputs),
         [inputs, output = outputs[0], root](Collectives& ranks, Wait& wait) {
           ops::scatter(ranks, wait, inputs, output, root);
@@ -294,7 +294,7 @@ class Backend final : public c10d::Backend {
     call.outputs(outputs);
     call.one_per_rank(inputs);
     call.one_per_rank(outputs);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::ALLTOALL, "lockstep:all_to_all", inputs, outputs),
         [&circle = group_->circle(), inputs, outputs](Collectives& ranks, Wait& wait) {
           ops::all_to_all(ranks, wait, circle, inputs, outputs);
@@ -313,7 +313,7 @@ class Backend final : public c10d::Backend {
     call.outputs(output);
     const std::vector<int64_t> sent = call.counts(input, input_splits);
     const std::vector<int64_t> received = call.counts(output, output_splits);
-    return launcher_.launch(
+    return dispatcher_.launch(
         call, options, Label(OpType::ALLTOALL_BASE, "lockstep:all_to_all", input, output),
         [&circle = group_->circle(), input, output, sent, received](Collectives& ranks,
                                                                     Wait& wait) {
@@ -330,23 +330,24 @@ class Backend final : public c10d::Backend {
   WorkPtr send(Tensors& tensors, int destination, int tag) override {
     Arguments call = arguments("send");
     call.inputs(call.only(tensors));
-    return launcher_.post(call, {OpType::SEND, "lockstep:send", tensors, tensors},
-                          call.rank("dst", destination), tag);
+    return dispatcher_.post(call, {OpType::SEND, "lockstep:send", tensors, tensors},
+                            call.rank("dst", destination), tag);
   }
 
   WorkPtr recv(Tensors& tensors, int source, int tag) override {
     Arguments call = arguments("recv");
     call.outputs(call.only(tensors));
-    return launcher_.post(call, {OpType::RECV, "lockstep:recv", tensors, tensors},
-                          call.rank("src", source), tag);
+    return dispatcher_.post(call, {OpType::RECV, "lockstep:recv", tensors, tensors},
+                            call.rank("src", source), tag);
   }
 
   WorkPtr recvAnysource(Tensors& tensors, int tag) override {
     Arguments call = arguments("recv");
     call.outputs(call.only(tensors));
     call.signature.role = "src";
-    return launcher_.post(call, {OpType::RECVANYSOURCE, "lockstep:recvAnySource", tensors, tensors},
-                          Post::kAnySource, tag);
+    return dispatcher_.post(call,
+                            {OpType::RECVANYSOURCE, "lockstep:recvAnySource", tensors, tensors},
+                            Post::kAnySource, tag);
   }
 
  private:
@@ -373,7 +374,7 @@ class Backend final : public c10d::Backend {
 
   std::shared_ptr<Group> group_;
   Kind kind_;
-  Launcher launcher_;
+  Dispatcher dispatcher_;
   c10::intrusive_ptr<Options> options_;
 };
 

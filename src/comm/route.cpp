@@ -8,7 +8,7 @@ namespace lockstep::comm {
 namespace {
 
 using shm::Label;
-using State = shm::Transfer::State;
+using shm::Transfer;
 
 class SharedMemoryRoute final : public Route {
  public:
@@ -86,7 +86,7 @@ class EngineRoute final : public Route {
           static_cast<int>(std::ranges::find(circle_.ranks, rank) - circle_.ranks.begin());
       parcel.offered = header.label;
       if (parcel.offered != parcel.label) {
-        parcel.state = State::mismatched;
+        parcel.state = Transfer::State::mismatched;
         return;
       }
       riding(parcel).copy_from(notes.frame.get() + sizeof header);
@@ -97,7 +97,7 @@ class EngineRoute final : public Route {
     }
     if (finish(notes.data_request.get())) {
       circle_.job->watch().count_message(rank, parcel.sending);
-      parcel.state = State::done;
+      parcel.state = Transfer::State::done;
     }
   }
 

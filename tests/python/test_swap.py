@@ -106,8 +106,13 @@ def test_lightning_and_fabric(tmp_path):
     stock = assert_same_as_stock(tmp_path, script, "FOLDER", "ddp")
     # By the strategy's name, without the swap, and under Lightning's own launcher.
     named = tmp_path / "named.py"
-    proof = "assert lockstep._extension.core.process_totals()['rounds'] == 24"
-    named.write_text(f"import lockstep\n{script.read_text()}\n{proof}")
+    record = """
+import lockstep
+made, make = [], lockstep.DistributedDataParallel.__init__
+lockstep.DistributedDataParallel.__init__ = lambda w, *a, **k: made.append(w) or make(w, *a, **k)
+"""
+    proof = "assert sum(each.stats().rounds for each in made) == 24"
+    named.write_text(f"{record}\n{script.read_text()}\n{proof}")
     ours, _ = trained(
         tmp_path / "named", [sys.executable, named, "FOLDER", "lockstep"], OMP_NUM_THREADS="1"
     )

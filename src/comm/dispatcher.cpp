@@ -1,4 +1,4 @@
-#include "comm/launcher.hpp"
+#include "comm/dispatcher.hpp"
 
 #include "comm/tensors.hpp"
 #include "watch/language.hpp"
@@ -38,7 +38,7 @@ void check_layouts(Signature& signature, const Label& label) {
 
 }  // namespace
 
-DeviceEngine* Launcher::engine_for(Arguments& call, const Label& label) const {
+DeviceEngine* Dispatcher::engine_for(Arguments& call, const Label& label) const {
   const c10::Device device = call.device.value_or(c10::kCPU);
   DeviceEngine* engine = group_.engine_for(device);
   if (engine != nullptr) {
@@ -50,12 +50,12 @@ DeviceEngine* Launcher::engine_for(Arguments& call, const Label& label) const {
   return engine;
 }
 
-c10::intrusive_ptr<Work> Launcher::work(const Label& label) const {
+c10::intrusive_ptr<Work> Dispatcher::work(const Label& label) const {
   return c10::make_intrusive<Work>(group_.circle().me, label.type, label.title, label.inputs,
                                    label.outputs.vec());
 }
 
-WorkPtr Launcher::submit(Arguments& call, Timeout timeout, const Label& label, Body body) const {
+WorkPtr Dispatcher::submit(Arguments& call, Timeout timeout, const Label& label, Body body) const {
   const std::shared_ptr<Channel>& channel = group_.calls();
   const c10::intrusive_ptr<Work> work = this->work(label);
   const auto ticket = std::make_shared<Ticket>();
@@ -79,7 +79,7 @@ WorkPtr Launcher::submit(Arguments& call, Timeout timeout, const Label& label, B
   return work;
 }
 
-WorkPtr Launcher::post(Arguments& call, const Label& label, int peer, int tag) const {
+WorkPtr Dispatcher::post(Arguments& call, const Label& label, int peer, int tag) const {
   TORCH_CHECK_VALUE(peer != group_.circle().me, "a rank cannot send to, or receive from, itself");
   const c10::intrusive_ptr<Work> work = this->work(label);
   const at::Tensor tensor = work->result().front();

@@ -19,10 +19,10 @@ struct Label {
   at::ArrayRef<at::Tensor> outputs;
 };
 
-class Launcher {
+class Dispatcher {
  public:
   /// Without `always_work`, a blocking call gives no Work.
-  Launcher(Group& group, bool always_work) : group_(group), always_work_(always_work) {}
+  Dispatcher(Group& group, bool always_work) : group_(group), always_work_(always_work) {}
 
   Timeout timeout(const auto& options) const {
     return options.timeout == c10d::kUnsetTimeout ? group_.timeout() : options.timeout;
