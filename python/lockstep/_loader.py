@@ -20,7 +20,8 @@ class Pass:
         self.exhausted = False
         self._length = length
         self._loader: dict[str, Any] | None = None
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        # Without this frame, or the list would hold itself, and with that the iterator.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         owners = (f.f_locals.get("self") for f in frames if f.f_code.co_filename == _FILE)
         iterator = next((each for each in owners if isinstance(each, _Iterator)), None)
         if iterator is None:
