@@ -33,13 +33,15 @@ test-cpp: $(VENV)/tools
 	done
 
 # The same layers, emulated. Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
+# qemu-user has no robust futexes, by which a death is seen.
 test-arm64: $(VENV)/tools
 	cmake -S . -B build/arm64 -G Ninja --log-level=WARNING -DLOCKSTEP_TORCH=OFF -DLOCKSTEP_TESTS=ON \
 	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON \
 	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest -DBUILD_GMOCK=OFF
 	cmake --build build/arm64
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm64/tests/cpp/lockstep_tests --gtest_brief=1
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm64/tests/cpp/lockstep_tests --gtest_brief=1 \
+	  --gtest_filter=-Board.SeesADeath*
 
 # With the active Python's own PyTorch, pytest and scikit-build-core: nothing is downloaded.
 test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
