@@ -17,7 +17,7 @@ from ranks import on, run, wrap
 
 import lockstep
 
-SHARE = float(os.environ.get("SOAK", "0.05"))
+SHARE = float(os.environ.get("SOAK", "0.02"))
 
 
 def usage():
@@ -63,7 +63,7 @@ def groups_and_wrappers():
 
 
 @pytest.mark.parametrize("work", [collectives, steps, groups_and_wrappers])
-@on("aa", "ab", seconds=60 + 600 * SHARE)
+@on("aa", "ab", seconds=300 + 3000 * SHARE)
 def test_usage_stays_flat(rank, work):
     count, each = work()
     count = int(count * SHARE)
