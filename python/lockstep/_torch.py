@@ -161,8 +161,16 @@ def share_only_the_launchers_store(port_variable: str) -> None:
 
 
 def not_compiled(function: Function, *, recursive: bool = True) -> Function:
-    """Keeps torch.compile out of a function, without importing the compiler before it is called."""
-    return cast("Function", torch._disable_dynamo(function, recursive=recursive))
+    """Keeps torch.compile out of a function, and with `recursive` out of all that it calls.
+
+    torch.compiler.disable would import the compiler, which takes seconds, and slow down each call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if recursive else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    vars(function)["_torchdynamo_disable"] = True  # or a compiled caller would inline it
+    return function
 
 
 def take_in_backward_optimizers(module: nn.Module) -> dict[nn.Parameter, list[Any]]:
