@@ -4,6 +4,7 @@ PYTHON ?= $(shell PATH="$(OUTER_PATH)" command -v python3)
 OUTER_PATH := $(PATH)
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+INSTALL := $(VENV)/bin/python -m pip install --no-compile
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 CPP := $(shell find src include tests examples benchmarks -name '*.[ch]pp')
@@ -19,7 +20,7 @@ demo: install
 
 test: test-cpp test-python
 
-test-python: install
+test-python: install $(VENV)/testing
 	$(VENV)/bin/python -m pytest --numprocesses $(CORES) --maxprocesses 4 --dist loadfile
 
 # The layers below PyTorch: once under ASan and UBSan, and once under TSan.
@@ -73,21 +74,25 @@ install: $(VENV)/installed
 
 $(VENV)/installed: $(VENV)/torch $(CPP) CMakeLists.txt $(wildcard cmake/* python/*/*.py python/*/*/*.py)
 	@echo "Building Lockstep. The first time, this takes a few minutes."
-	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/package .
+	$(INSTALL) --quiet --no-build-isolation --config-settings=build-dir=build/package .
 	touch $@
 
 $(VENV)/torch: $(VENV)/tools
-	$(VENV)/bin/python -c 'import torch' 2>/dev/null || $(VENV)/bin/python -m pip install torch numpy
+	$(VENV)/bin/python -c 'import torch' 2>/dev/null || $(INSTALL) torch numpy
+	touch $@
+
+$(VENV)/testing: requirements/test.txt | $(VENV)/installed
+	$(INSTALL) --quiet -r requirements/test.txt
 	touch $@
 
 $(VENV)/linters: $(VENV)/torch requirements/lint.txt
-	$(VENV)/bin/python -m pip install --quiet --ignore-installed -r requirements/lint.txt
+	$(INSTALL) --quiet --ignore-installed -r requirements/lint.txt
 	touch $@
 
 # A venv cannot inherit from another venv, so a .pth file adds the active Python's packages.
-$(VENV)/tools: requirements/build.txt requirements/test.txt
+$(VENV)/tools: requirements/build.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r requirements/build.txt -r requirements/test.txt
+	$(INSTALL) --quiet -r requirements/build.txt
 	$(PYTHON) -c 'import importlib.util as u, pathlib; s = u.find_spec("torch"); \
 	  print(pathlib.Path(s.origin).parents[1] if s else "")' \
 	  > "$$($(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/active_torch.pth"
