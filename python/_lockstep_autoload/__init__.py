@@ -5,10 +5,17 @@ It stands apart from `lockstep` so that, unless it is asked for, nothing else is
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 
 #: Set by `lockstep run` to the port of the store that it serves.
 STORE_PORT = "LOCKSTEP_STORE_PORT"
+#: Set by `lockstep run` to the process of a rank that it signals without the rank's children.
+SIGNALLED_ALONE = "LOCKSTEP_SIGNALLED_ALONE"
+#: Where processes note that they have used Lockstep: see lockstep._summary.
+ROLL = "LOCKSTEP_ROLL"
+#: For a rank whose script has to be the first to import PyTorch.
+after_torch: list[Callable[[], None]] = []
 
 
 def swap_wanted() -> bool:
@@ -23,3 +30,5 @@ def on_torch_import() -> None:
         import_module("lockstep._torch").share_only_the_launchers_store(STORE_PORT)
     if swap_wanted():
         import_module("lockstep._swap").install()
+    while after_torch:
+        after_torch.pop()()

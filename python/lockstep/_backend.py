@@ -1,4 +1,4 @@
-"""The "lockstep" backend, and the engine's group behind any of torch.distributed's groups."""
+"""The "lockstep" backend, and the core's group behind any of torch.distributed's groups."""
 
 import atexit
 import functools
@@ -17,7 +17,7 @@ NAME = "lockstep"
 
 #: The job of the default group, while that is a Lockstep group. Its sub-groups share the job.
 _world: Any = None
-#: For groups on other backends: the engine's group of the same ranks.
+#: For groups on other backends: the core's group of the same ranks.
 _companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -32,7 +32,7 @@ def register() -> None:
 
 
 def group_behind(group: dist.ProcessGroup) -> Any:
-    """The engine's group for the ranks of `group`. On another backend, it waits for them."""
+    """The core's group for the ranks of `group`. On another backend, it waits for them."""
     if group in _companions:
         return _companions[group]
     store = _torch.store_of(group)

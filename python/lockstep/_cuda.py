@@ -1,4 +1,4 @@
-"""Offers the engine PyTorch's NCCL backend. Nothing here touches a GPU before a tensor does."""
+"""Offers the core PyTorch's NCCL backend. Nothing here touches a GPU before a tensor does."""
 
 import functools
 import os

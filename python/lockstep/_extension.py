@@ -1,4 +1,4 @@
-"""Loads the C++ engine, which works only with the PyTorch that it was built against."""
+"""Loads the C++ core, which works only with the PyTorch that it was built against."""
 
 from importlib import import_module
 from typing import Any

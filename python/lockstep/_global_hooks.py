@@ -1,4 +1,4 @@
-"""Tells the engine of optimizer steps, and of parameters that modules are about to take."""
+"""Tells the core of optimizer steps, and of parameters that modules are about to take."""
 
 import functools
 import weakref

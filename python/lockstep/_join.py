@@ -36,10 +36,10 @@ class Shadow(JoinHook):
         self._wrapper._replica.shadow_round()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self._wrapper._replica.end_join(is_last_joiner)
-        self._align_optimizers(is_last_joiner)
+        if (root := self._wrapper._replica.end_join(is_last_joiner)) is not None:
+            self._align_optimizers(root, is_last_joiner)
 
-    def _align_optimizers(self, is_last_joiner: bool) -> None:
+    def _align_optimizers(self, root: int, is_last_joiner: bool) -> None:
         """A rank that missed steps has other momentum, and would diverge in the next epoch."""
         group = self._wrapper.process_group
         names = {parameter: name for name, parameter in self._wrapper.module.named_parameters()}
@@ -53,13 +53,10 @@ class Shadow(JoinHook):
             for optimizer in optimizers
         }
         ranks: list[Any] = [None] * group.size()
-        dist.all_gather_object(ranks, (is_last_joiner, list(by_parameters)), group=group)
-        if all(last for last, _ in ranks):
-            return
-        root = max(rank for rank, (last, _) in enumerate(ranks) if last)
-        for key in ranks[root][1]:
+        dist.all_gather_object(ranks, list(by_parameters), group=group)
+        for key in ranks[root]:
             # One that only some ranks have, or that holds other models too, is the user's business.
-            if None not in key and all(key in keys for _, keys in ranks):
+            if None not in key and all(key in keys for keys in ranks):
                 state = [
                     _torch.map_leaves(
                         torch.Tensor, torch.Tensor.cpu, by_parameters[key].state_dict()

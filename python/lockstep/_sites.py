@@ -8,8 +8,6 @@ from types import FrameType
 
 import torch
 
-from ._text import printable
-
 _OURS = os.path.dirname(__file__)
 _PLUMBING = (
     *(os.path.join(folder, "") for folder in (_OURS, _OURS + "_cli", *torch.__path__)),
@@ -45,3 +43,10 @@ def call_site() -> str:
         return ""
     code = best.f_code
     return printable(f"{os.path.basename(code.co_filename)}:{best.f_lineno} in {code.co_name}")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name from a user's code cannot act on a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,7 +1,6 @@
 """lockstep.init()."""
 
 import os
-import socket
 from datetime import timedelta
 from typing import Any
 
@@ -30,14 +29,6 @@ def init(timeout: timedelta = dist.default_pg_timeout) -> None:
         _backend.NAME, store=store, rank=place.rank, world_size=place.size, timeout=timeout
     )
     _export(place)
-
-
-def serve_store(listener: socket.socket) -> dist.TCPStore:
-    """A store on this socket alone. Left to itself, a TCPStore listens on every interface."""
-    address, port = listener.getsockname()
-    return dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
 
 
 def _export(place: Any) -> None:

@@ -133,6 +133,13 @@ class StockInterface(Stock):
     def _post_forward(self, output: Any) -> Any:
         return self._replica.watch_output(output)
 
+    def _update_process_group(self, new_process_group: Any) -> None:
+        if new_process_group != dist.GroupMember.NON_GROUP_MEMBER:
+            self.process_group = new_process_group
+
+    def _remove_autograd_hooks(self) -> None:
+        self._replica.detach()
+
     def _set_static_graph(self) -> None:
         self.static_graph = True
 
@@ -162,3 +169,10 @@ class StockInterface(Stock):
             "static_graph": int(self.static_graph),
             **({"comm_hook": hooks[0]} if hooks else {}),
         }
+
+
+def from_stock(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of stock's pickled wrapper, as ours."""
+    buffers = state.get("forward_sync_buffers", state.get("broadcast_buffers", True))
+    own = {"_identity": (0, 0), "_sync_buffers_in_rounds": buffers, "bucket_bytes_cap_list": []}
+    return {name: value for name, value in state.items() if not hasattr(StockInterface, name)} | own

@@ -11,19 +11,19 @@ import secrets
 import sys
 import tempfile
 
-from ._extension import core
+from _lockstep_autoload import ROLL
 
-_ROLL = "LOCKSTEP_ROLL"
+from ._extension import core
 
 
 def begin(*, swapped: bool) -> None:
     """Does nothing in a process whose ancestor has called it."""
-    if _ROLL in os.environ:
+    if ROLL in os.environ:
         return
     roll, file = tempfile.mkstemp(prefix=f"lockstep-{secrets.token_hex(8)}-")
     os.unlink(file)
     pid = os.getpid()
-    os.environ[_ROLL] = f"{os.path.basename(file)} /proc/{pid}/fd/{roll}"
+    os.environ[ROLL] = f"{os.path.basename(file)} /proc/{pid}/fd/{roll}"
     # Under srun or mpirun every rank is outermost, and rank 0 speaks for all.
     if swapped and next(filter(None, map(os.environ.get, core.rank_variables())), "0") == "0":
         _say("on, in place of PyTorch's DistributedDataParallel and its process groups")

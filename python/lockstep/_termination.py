@@ -9,6 +9,8 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
+from _lockstep_autoload import SIGNALLED_ALONE
+
 from . import _loader, _torch
 
 
@@ -29,7 +31,7 @@ def _request() -> threading.Event:
 
 
 def requested_anywhere() -> bool:
-    if "LOCKSTEP_STORE_PORT" not in os.environ:  # the elastic agent signals whole groups
+    if os.environ.get(SIGNALLED_ALONE) != str(os.getpid()):
         _loader.shelter_workers()
     if not dist.is_initialized():
         return _request().is_set()

@@ -173,6 +173,11 @@ def not_compiled(function: Function, *, recursive: bool = True) -> Function:
     return function
 
 
+def uncompiled(module: Any) -> Any:
+    """What torch.compile was given."""
+    return uncompiled(module._orig_mod) if hasattr(module, "_orig_mod") else module
+
+
 def take_in_backward_optimizers(module: nn.Module) -> dict[nn.Parameter, list[Any]]:
     """Unhooks what _apply_optimizer_in_backward has set up, which would step before averaging."""
     optimizers = {

@@ -43,6 +43,11 @@ class Checkpointer:
             self._entries[name] = entry = _stateful(entries[name])
             if not (hasattr(entry, "state_dict") and hasattr(entry, "load_state_dict")):
                 raise TypeError(f"{name} needs state_dict() and load_state_dict() to be saved.")
+            if hasattr(entry, "consolidate_state_dict"):
+                raise TypeError(
+                    f"{name} gives its state only after consolidate_state_dict(), and on one rank. "
+                    "Use lockstep.ShardedOptimizer in place of ZeroRedundancyOptimizer."
+                )
 
     def save(self, step: int) -> Path:
         """Returns the new checkpoint's folder. `step` is what `load()` will return.
@@ -76,7 +81,8 @@ class Checkpointer:
         """Restores the newest checkpoint, or that of `step`. Returns its step, or 0 without any.
 
         Raises:
-            CheckpointError: on every rank, if it is damaged. Nothing has been changed then.
+            CheckpointError: on every rank, if it is damaged, in which case nothing has changed,
+                or if an entry refuses its state.
         """
         failure = f"cannot load from {self.directory}"
         listed = _together(failure, lambda: [] if _rank() else files.checkpoints(self.directory))[0]
@@ -90,9 +96,17 @@ class Checkpointer:
         states: dict[str, Any] = {}
         folder = self.directory / chosen[-1].name
         step = _together(failure, lambda: self._read(folder, states), advice)[0]
-        for name in list(states):
-            self._entries[name].load_state_dict(states.pop(name))
+        _together(f"{failure}, and has restored only some entries", lambda: self._restore(states))
         return step
+
+    def _restore(self, states: dict[str, Any]) -> None:
+        for name in list(states):
+            try:
+                self._entries[name].load_state_dict(states.pop(name))
+            except Exception as error:
+                raise ValueError(
+                    f"{name!r} does not take its saved state: {error}".rstrip(". ")
+                ) from error
 
     def _read(self, folder: Path, states: dict[str, Any]) -> int:
         manifest = files.manifest_of(folder)
@@ -121,9 +135,8 @@ def _stateful(entry: Any) -> Any:
     """Without the wrappers, whose prefixes would keep a plain module from loading the weights."""
     if isinstance(entry, torch.Generator):
         return GeneratorState(entry)
-    if isinstance(entry, Stock):
-        return _stateful(entry.module)
-    return _stateful(entry._orig_mod) if hasattr(entry, "_orig_mod") else entry
+    entry = _torch.uncompiled(entry)
+    return _stateful(entry.module) if isinstance(entry, Stock) else entry
 
 
 def _portable(state: Any) -> Any:

@@ -11,17 +11,14 @@ from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from . import _backend, _global_hooks, _torch
+from ._arguments import Device, check_module, choose_devices, choose_group
 from ._extension import core
 from ._join import Shadow, TidyJoin
-from ._sites import call_site
-from ._stock import StockInterface
-from ._text import printable
-from .batch_norm import SyncBatchNorm
+from ._stock import StockInterface, from_stock
 from .errors import MismatchError
 from .stats import Stats
 
 _MEBIBYTE = 1 << 20
-Device = int | str | torch.device
 
 
 class DistributedDataParallel(StockInterface):
@@ -60,7 +57,7 @@ class DistributedDataParallel(StockInterface):
         lazy_bucket_allocation: bool = False,
     ) -> None:
         nn.Module.__init__(self)
-        _check_module(module)
+        check_module(module)
         if mixed_precision is not None:
             raise NotImplementedError(
                 "Lockstep does not take mixed_precision, which swaps the parameters' memory in "
@@ -71,14 +68,14 @@ class DistributedDataParallel(StockInterface):
             raise ValueError(f"A bucket's size cannot be negative, and got {min(caps)}.")
 
         self.module = module
-        self.process_group = _choose_group(process_group, device_mesh)
+        self.process_group = choose_group(process_group, device_mesh)
         if device_mesh is not None:
             self.device_mesh = device_mesh
         devices = list(dict.fromkeys(parameter.device for parameter in module.parameters()))
         self.device = devices[0] if devices else torch.device("cpu")
         self.device_type = self.device.type
         self.is_multi_device_module = len(devices) > 1
-        self.device_ids, self.output_device = _choose_devices(devices, device_ids, output_device)
+        self.device_ids, self.output_device = choose_devices(devices, device_ids, output_device)
         self.dim = dim
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self.find_unused_parameters = find_unused_parameters
@@ -105,7 +102,7 @@ class DistributedDataParallel(StockInterface):
         self._replica = core.Replica(
             self,
             self.module,
-            printable(type(getattr(self.module, "_orig_mod", self.module)).__name__),
+            type(_torch.uncompiled(self.module)).__name__,
             self._sync_buffers_in_rounds,
             self.bucket_bytes_cap_list,
             identity,
@@ -194,13 +191,6 @@ class DistributedDataParallel(StockInterface):
         if "_replica" in vars(self):
             self._replica.forget_group()
 
-    def _update_process_group(self, new_process_group: Any) -> None:
-        if new_process_group != dist.GroupMember.NON_GROUP_MEMBER:
-            self.process_group = new_process_group
-
-    def _remove_autograd_hooks(self) -> None:
-        self._replica.detach()
-
     def _group(self) -> Any:
         group = _backend.group_behind(self.process_group)
         self._spans_hosts = group.spans_hosts
@@ -266,10 +256,9 @@ class DistributedDataParallel(StockInterface):
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (
-            "_identity" not in state
-        ):  # stock's wrapper, whose pickle finds this class under the swap
-            state = _from_stock(state)
+        # The pickle of stock's wrapper finds this class under the swap.
+        if "_identity" not in state:
+            state = from_stock(state)
         nn.Module.__setstate__(self, state)
         number, copies = self._identity
         self._attach((number, copies + 1))
@@ -301,77 +290,10 @@ def verify(model: nn.Module, *, buffers: bool = False) -> None:
 
 
 def wrapper_of(model: nn.Module, caller: str) -> DistributedDataParallel:
-    wrapper = getattr(model, "_orig_mod", model)
+    wrapper = _torch.uncompiled(model)
     if not isinstance(wrapper, DistributedDataParallel):
         raise TypeError(
-            f"{caller} takes a lockstep.DistributedDataParallel, not a {type(model).__qualname__}."
+            f"{caller} takes a lockstep.DistributedDataParallel, not a "
+            f"{type(model).__module__}.{type(model).__qualname__}."
         )
     return wrapper
-
-
-def _from_stock(state: dict[str, Any]) -> dict[str, Any]:
-    buffers = state.get("forward_sync_buffers", state.get("broadcast_buffers", True))
-    own = {"_identity": (0, 0), "_sync_buffers_in_rounds": buffers, "bucket_bytes_cap_list": []}
-    return {name: value for name, value in state.items() if not hasattr(StockInterface, name)} | own
-
-
-def _check_module(module: nn.Module) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"DistributedDataParallel wraps a torch.nn.Module, not {type(module)}.")
-    for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise RuntimeError(
-                f"The parameter '{name}' is uninitialized. Run a forward pass through the module "
-                "before wrapping it, so that its lazy layers get their shapes."
-            )
-    on_cpu = all(parameter.is_cpu for parameter in module.parameters())
-    for name, layer in module.named_modules():
-        if on_cpu and isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm):
-            raise ValueError(
-                f"'{name}' is a torch.nn.SyncBatchNorm, which needs a GPU. "
-                "Use lockstep.SyncBatchNorm.convert_sync_batchnorm(module)."
-            )
-
-
-def _choose_devices(
-    devices: list[torch.device], device_ids: Sequence[Device] | None, output_device: Device | None
-) -> tuple[Any, Any]:
-    """The indices for `device_ids` and `output_device`."""
-    if not device_ids and not output_device:
-        return None, None
-    if len(devices) != 1 or devices[0].type == "cpu":
-        raise ValueError(
-            "device_ids and output_device are for a module on one GPU, and this one is on "
-            f"{', '.join(map(str, devices)) or 'none'}. "
-            f"Leave them out; got {device_ids} and {output_device}."
-        )
-    own = devices[0].index
-
-    def index_of(device: Device) -> int:
-        index = device if isinstance(device, int) else torch.device(device).index
-        return torch.accelerator.current_device_index() if index is None else index
-
-    if not device_ids:
-        return None, None
-    if list(map(index_of, device_ids)) != [own]:
-        raise ValueError(
-            f"device_ids is {device_ids}, but the module is on {devices[0]}. "
-            f"Pass device_ids=[{own}], or move the module first."
-        )
-    return [own], own if output_device is None else index_of(output_device)
-
-
-def _choose_group(group: Any, mesh: Any) -> Any:
-    if mesh is not None:
-        if group is not None:
-            raise ValueError("Pass either process_group or device_mesh, not both.")
-        if mesh.ndim != 1:
-            raise ValueError(f"device_mesh has to have one dimension, and has {mesh.ndim}.")
-        group = mesh.get_group()
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise MismatchError(
-            f"rank {dist.get_rank()} is not a member of the process group that it wraps a model "
-            f"with, at {call_site()}.\nnew_group() gives a rank outside the group only a "
-            "placeholder. Wrap the model only on the group's own ranks."
-        )
-    return _torch.default_group() if group is None else group

@@ -111,4 +111,5 @@ class DistributedSampler(data.DistributedSampler[int]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is at the beginning of its pass."""
-        return vars(self) | {"_pass": None, "_epoch": self.epoch}
+        start = self._start if self.epoch == self._epoch else 0
+        return vars(self) | {"_pass": None, "_epoch": self.epoch, "_start": start}

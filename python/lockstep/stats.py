@@ -10,7 +10,7 @@ class Stats:
     """One rank's figures since the model was wrapped. Prints as a table."""
 
     rounds: int
-    #: Gradients averaged, and the part of them that left for other hosts during backward.
+    #: Gradients averaged, and the part of them that left during backward.
     bytes: int
     early_bytes: int
     reducing_seconds: float
@@ -23,4 +23,4 @@ class Stats:
     verified_round: int | None
 
     def __repr__(self) -> str:
-        return str(core.tabulate_stats(*vars(self).values()))
+        return str(core.tabulate_stats(vars(self)))

@@ -1,8 +1,10 @@
-"""Sharing this machine's cores among the ranks."""
+"""Sharing this machine's cores and GPUs among the ranks."""
 
 import contextlib
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path("/")
@@ -25,10 +27,21 @@ def bindings(ranks: int, root: Path = ROOT) -> list[set[int]] | None:
     lists = sorted((root / "sys/devices/system/node").glob("node[0-9]*/cpulist"))
     nodes = [cpus for each in lists if (cpus := _parse_list(_read(each)) & _allowed())]
     even = len(nodes) > 1 and ranks % len(nodes) == 0 and len(set(map(len, nodes))) == 1
-    gpus = any((root / "dev" / name).exists() for name in ("nvidiactl", "kfd"))
-    if not even or gpus or _quota(root) < len(_allowed()):
+    if not even or _has_gpu_driver(root) or _quota(root) < len(_allowed()):
         return None
     return [nodes[rank * len(nodes) // ranks] for rank in range(ranks)]
+
+
+def gpus() -> int:
+    """Asks in another process: one that has used the driver cannot fork ranks that use it."""
+    if not _has_gpu_driver(ROOT):
+        return 0
+    question = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.check_output(question, env=os.environ | {"LOCKSTEP": "0"}).split()[-1])
+
+
+def _has_gpu_driver(root: Path) -> bool:
+    return any((root / "dev" / name).exists() for name in ("nvidiactl", "kfd", "dxg"))
 
 
 def _allowed() -> set[int]:

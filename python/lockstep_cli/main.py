@@ -26,9 +26,14 @@ AGENT_FLAGS = {
     "local-ranks-filter": "the ranks whose output to show, as in torchrun",
 }
 MAX_RANKS = 256
+SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def _rank_count(text: str) -> int:
+    if text in ("auto", "gpu") and (gpus := cores.gpus()):
+        return gpus
+    if text == "gpu":
+        raise argparse.ArgumentTypeError("is gpu, but PyTorch sees no GPU")
     if text in ("auto", "cpu"):
         return min(cores.usable(), MAX_RANKS)
     if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_RANKS:
@@ -54,7 +59,7 @@ def _flag(parser: Any, name: str, *short: str, **options: Any) -> None:
 
 def _add_run(run: argparse.ArgumentParser) -> None:
     switch = {"action": "store_true"}
-    ranks = "ranks on this host, or auto for one per core (default: 1)"
+    ranks = "ranks on this host; or gpu, cpu or auto, for one per GPU or core (default: 1)"
     _flag(
         run,
         "nproc-per-node",
@@ -76,6 +81,14 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     )
     restarts = "start all ranks again after a failure, up to N times (default: 0)"
     _flag(run, "max-restarts", type=_count, default=0, metavar="N", help=restarts)
+    _flag(
+        run,
+        "shutdown-timeout",
+        type=_count,
+        default=os.environ.get(SHUTDOWN_TIMEOUT, "30"),
+        metavar="S",
+        help="seconds from SIGTERM until ranks are killed (default: 30)",
+    )
     _flag(run, "role", default="default", metavar="NAME", help="becomes ROLE_NAME")
     _flag(run, "standalone", **switch, help="accepted as in torchrun: one host is the default")
     agent = run.add_argument_group(

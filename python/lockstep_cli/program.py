@@ -13,7 +13,7 @@ Kind = Literal["script", "module", "executable"]
 
 #: A script that sets one of these means it to be read when PyTorch is imported.
 _SETS_IMPORT_VARIABLE = re.compile(
-    rb"""(environ|putenv)[^\n]{0,20}["'](?!TORCHELASTIC)"""
+    rb"""(environ|putenv)[^\n]{0,20}\n?\s*["'(\s](?!TORCHELASTIC)"""
     rb"(OMP|MKL|OPENBLAS|KMP|GOMP|ATEN|DNNL|ONEDNN|(PY)?TORCH\w*)_"
 )
 

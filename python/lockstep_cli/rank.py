@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NoReturn, cast
 
+from _lockstep_autoload import SIGNALLED_ALONE
+
 from . import trace, warm
 from .outcome import Report
 from .program import Kind, Program
@@ -43,6 +45,7 @@ def run(program: Program, reports: IO[str], events: IO[str] | None = None) -> No
     if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, and none lost to a signal
         sys.stdout.reconfigure(line_buffering=True)
     pid = os.getpid()
+    os.environ[SIGNALLED_ALONE] = str(pid)
     if events:
         trace.start()
     try:

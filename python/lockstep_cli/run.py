@@ -17,11 +17,11 @@ from typing import IO, NoReturn
 import _lockstep_autoload
 
 from . import cores, program, rank, trace, warm
-from .main import AGENT_FLAGS
+from .main import AGENT_FLAGS, SHUTDOWN_TIMEOUT
 from .outcome import Outcome, explain
 from .output import Relay
 from .program import Program
-from .supervise import SIGNALS, STOPPING, clear_away, start_guard, supervise
+from .supervise import SIGNALS, STOPPING, Guard, clear_away, supervise
 
 _PR_SET_PDEATHSIG = 1
 
@@ -31,6 +31,10 @@ def main(options: argparse.Namespace) -> int:
     os.environ["LOCKSTEP"] = "0" if options.no_swap else "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores.usable() // options.ranks)))
     one_host = options.nnodes in ("1", "1:1")
+    if one_host and options.node_rank not in (None, "0"):
+        sys.exit(
+            f"lockstep run: --node-rank {options.node_rank} needs --nnodes, the number of hosts"
+        )
     if not one_host or options.redirects or options.local_ranks_filter:
         # Without an address of its own, the agent would take the same port for every job.
         options.standalone |= one_host and not (options.master_port or options.rdzv_endpoint)
@@ -56,7 +60,8 @@ def main(options: argparse.Namespace) -> int:
             sys.last_value = KeyboardInterrupt()
             return 128 + early.si_signo
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
-        outcomes, guard, stopped = _attempt(chosen, options, listener, logs)
+        guard = Guard()
+        outcomes, stopped = _attempt(chosen, options, listener, logs, guard)
         text, status = explain(outcomes)
         lasting = any(each.report and each.report.lasting for each in outcomes)
         if not status or stopped or lasting or restarts == options.max_restarts:
@@ -71,7 +76,7 @@ def main(options: argparse.Namespace) -> int:
     if status:
         sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
     else:
-        os.write(guard, b"ended well")
+        guard.dismiss()
     return status
 
 
@@ -80,8 +85,9 @@ def _attempt(
     options: argparse.Namespace,
     listener: socket.socket,
     logs: list[IO[bytes] | None],
-) -> tuple[list[Outcome], int, bool]:
-    """Runs the ranks on a store of their own. Also gives their guard, and what `supervise` says."""
+    guard: Guard,
+) -> tuple[list[Outcome], bool]:
+    """Runs the ranks on a store of their own. Also gives what `supervise` says."""
     tagged = options.ranks > 1 and not options.no_tag
     relay = Relay(tagged=tagged, ranks=options.ranks) if tagged or options.log_dir else None
     bindings = cores.bindings(options.ranks)
@@ -95,25 +101,24 @@ def _attempt(
                 relay.forget()
             if bindings:
                 os.sched_setaffinity(0, bindings[number])
-            _become_rank(chosen, outcome, streams, launcher)
+            _become_rank(chosen, outcome, streams, launcher, guard)
         for descriptor in streams.values():
             os.close(descriptor)
         outcome.pid = pid
         outcomes.append(outcome)
 
-    guard = start_guard(outcomes)
     # Threads start only after the last fork, and end before the next attempt's first.
-    store = import_module("lockstep._start").serve_store(listener)
+    store = import_module("lockstep_cli.store").serve(listener)
     if relay:
         relay.start()
-    stopped = supervise(outcomes, wrapped=chosen.kind == "executable")
+    stopped = supervise(outcomes, options.shutdown_timeout, wrapped=chosen.kind == "executable")
     if relay:
         relay.finish()
     del store
     for each, log in zip(outcomes, logs, strict=True):
         if log and each.report and each.report.text:
             log.write(each.report.text.encode(errors="backslashreplace") + b"\n")
-    return outcomes, guard, stopped
+    return outcomes, stopped
 
 
 def _nameless_file() -> IO[str]:
@@ -158,7 +163,7 @@ def _export(options: argparse.Namespace) -> None:
     )
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    for name in ("RANK", "LOCAL_RANK", "LOCKSTEP_ROLL"):  # of a job that encloses this one
+    for name in ("RANK", "LOCAL_RANK", _lockstep_autoload.ROLL):  # of a job that encloses this one
         os.environ.pop(name, None)
 
 
@@ -167,6 +172,7 @@ def _hand_over(chosen: Program, options: argparse.Namespace) -> NoReturn:
         sys.exit("lockstep run: --trace does not work with the elastic agent")
     # A store that the agent shares keeps stale keys, and a host that joins later never hears of it.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    os.environ[SHUTDOWN_TIMEOUT] = str(options.shutdown_timeout)
     flags = [f"--nproc-per-node={options.ranks}"]
     for name in (*AGENT_FLAGS, "nnodes", "max-restarts", "master-port", "role", "log-dir"):
         if (value := getattr(options, name.replace("-", "_"))) is not None:
@@ -179,12 +185,13 @@ def _hand_over(chosen: Program, options: argparse.Namespace) -> NoReturn:
 
 
 def _become_rank(
-    chosen: Program, outcome: Outcome, streams: dict[int, int], launcher: int
+    chosen: Program, outcome: Outcome, streams: dict[int, int], launcher: int, guard: Guard
 ) -> NoReturn:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != launcher:
         os._exit(1)
     os.setsid()
+    guard.enlist()
     for stream, descriptor in streams.items():
         os.dup2(descriptor, stream)
         os.close(descriptor)

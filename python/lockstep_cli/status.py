@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep._extension import core
-from lockstep._text import table
+
+from .text import table
 
 _INTERVAL = 1.0
 _CLEAR = "\x1b[H\x1b[2J"

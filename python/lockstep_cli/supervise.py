@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 
 from .outcome import Outcome
 
@@ -24,36 +25,48 @@ _FORWARDED = STOPPING | {signal.SIGUSR1, signal.SIGUSR2}
 SIGNALS = _FORWARDED | {signal.SIGCHLD, signal.SIGTSTP}
 _SI_KERNEL = 0x80
 _TERMINATE_AFTER = 3.0
-_KILL_AFTER = 30.0
 
 
-def start_guard(ranks: list[Outcome]) -> int:
-    """Starts a process that kills all that is left of the ranks when the launcher ends, however it
-    does, unless something has been written to the descriptor that this returns."""
-    waiting, release = os.pipe()
-    if (child := os.fork()) == 0:
-        os.setsid()
-        if os.fork() == 0:
-            os.dup2(waiting, 0)
-            os.closerange(1, os.sysconf("SC_OPEN_MAX"))
-            if not os.read(0, 1):
-                _send(ranks, signal.SIGKILL, whole_session=True)
-        os._exit(0)
-    os.waitpid(child, 0)
-    os.close(waiting)
-    return release
+class Guard:
+    """A process that kills what is left of the ranks when the launcher ends, however it does."""
+
+    def __init__(self) -> None:
+        waiting, self._pipe = os.pipe()
+        if (child := os.fork()) == 0:
+            os.setsid()
+            if os.fork() == 0:
+                os.dup2(waiting, 0)
+                os.closerange(1, os.sysconf("SC_OPEN_MAX"))
+                with open(0, "rb") as pipe:
+                    groups = pipe.read().split()
+                for group in [] if b"dismissed" in groups else groups:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(int(group), signal.SIGKILL)
+            os._exit(0)
+        os.waitpid(child, 0)
+        os.close(waiting)
+
+    def enlist(self) -> None:
+        """In a rank that leads its session, before it starts anything."""
+        self._say(os.getpid())
+
+    def dismiss(self) -> None:
+        self._say("dismissed")
+
+    def _say(self, word: object) -> None:
+        os.write(self._pipe, f"{word}\n".encode())
+        os.close(self._pipe)
 
 
-def clear_away(ranks: list[Outcome], guard: int) -> None:
+def clear_away(ranks: list[Outcome], guard: Guard) -> None:
     """Ends all that is left of a failed attempt, ahead of the next."""
-    _send(ranks, signal.SIGKILL, whole_session=True)
-    os.write(guard, b"done")
-    os.close(guard)
+    _send(ranks, signal.SIGKILL, whole_group=True)
+    guard.dismiss()
     for rank in ranks:
         os.waitpid(rank.pid, 0)
 
 
-def supervise(ranks: list[Outcome], *, wrapped: bool) -> bool:
+def supervise(ranks: list[Outcome], kill_after: float, *, wrapped: bool) -> bool:
     """Returns whether the launcher has been told to stop.
 
     `wrapped` says that a rank may be a shell around the process that matters.
@@ -64,30 +77,43 @@ def supervise(ranks: list[Outcome], *, wrapped: bool) -> bool:
     while running := [rank for rank in ranks if not rank.ended]:
         received = signal.sigtimedwait(SIGNALS, 0.1)
         if received and received.si_signo == signal.SIGTSTP:
-            _send(running, signal.SIGSTOP, whole_session=True)
+            _send(running, signal.SIGSTOP, whole_group=True)
             os.kill(os.getpid(), signal.SIGSTOP)
-            _send(running, signal.SIGCONT, whole_session=True)
+            _send(running, signal.SIGCONT, whole_group=True)
         elif received and received.si_signo in _FORWARDED:
             # A terminal's keys are for everyone. Other signals would only kill DataLoader workers.
             everyone = wrapped or received.si_code == _SI_KERNEL
-            _send(running, received.si_signo, whole_session=everyone)
+            _send(running, received.si_signo, whole_group=everyone)
             stopped |= received.si_signo in STOPPING
             told |= stopped
             if received.si_signo in _ENDING:
-                deadline = time.monotonic() + _KILL_AFTER
+                deadline = time.monotonic() + kill_after
         for rank in running:
             rank.update(_status(rank.pid))
         failed = any(rank.report for rank in ranks)
         if failed and deadline is None:
-            deadline = time.monotonic() + (_KILL_AFTER if told else _TERMINATE_AFTER)
+            deadline = time.monotonic() + (kill_after if told else _TERMINATE_AFTER)
         if deadline and time.monotonic() > deadline:
             # A rank that has failed is on its way out, and may be finishing a save.
             late = [rank for rank in running if not rank.ended and (told or not rank.report)]
             for rank in late:
                 rank.terminated = failed
-            _send(late, signal.SIGKILL if told else signal.SIGTERM, whole_session=told or wrapped)
-            deadline, told = time.monotonic() + _KILL_AFTER, True
+            _send(late, signal.SIGKILL if told else signal.SIGTERM, whole_group=told or wrapped)
+            deadline, told = time.monotonic() + kill_after, True
+    # A shell ends at the signal, while the script that it has started is still saving.
+    while wrapped and stopped and deadline and time.monotonic() < deadline and _has_remains(ranks):
+        time.sleep(0.05)
     return stopped
+
+
+def _has_remains(ranks: list[Outcome]) -> bool:
+    groups = {str(rank.pid).encode() for rank in ranks}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError):
+            state, _, group, *_ = stat.read_bytes().rpartition(b")")[2].split()
+            if group in groups and state != b"Z":
+                return True
+    return False
 
 
 def _status(pid: int) -> int | None:
@@ -98,7 +124,7 @@ def _status(pid: int) -> int | None:
     return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
-def _send(ranks: list[Outcome], number: int, *, whole_session: bool) -> None:
+def _send(ranks: list[Outcome], number: int, *, whole_group: bool) -> None:
     for rank in ranks:
         with contextlib.suppress(ProcessLookupError):
-            (os.killpg if whole_session else os.kill)(rank.pid, number)
+            (os.killpg if whole_group else os.kill)(rank.pid, number)

@@ -5,6 +5,8 @@ import sys
 from importlib import import_module
 from typing import IO, Any
 
+from _lockstep_autoload import after_torch
+
 
 def open_output(path: str) -> IO[str]:
     """Opened before the job starts, so that a bad path does not cost the run."""
@@ -16,7 +18,10 @@ def open_output(path: str) -> IO[str]:
 
 def start() -> None:
     """In a rank, before its script."""
-    import_module("lockstep._extension").core.start_trace()
+    if "torch" in sys.modules:
+        import_module("lockstep._extension").core.start_trace()
+    else:
+        after_torch.append(start)
 
 
 def dump(file: IO[str]) -> None:

@@ -5,10 +5,10 @@
 #include <numeric>
 
 #include "api/access.hpp"
+#include "api/summary.hpp"
 #include "comm/backend.hpp"
 #include "comm/direct.hpp"
 #include "comm/start.hpp"
-#include "replica/summary.hpp"
 
 namespace lockstep {
 namespace {
@@ -45,7 +45,7 @@ comm::Place place_of(const InitOptions& options) {
 void leave_at_exit() {
   const bool well = !std::current_exception();
   comm::Job::leave_all(well);
-  if (const std::string summary = replica::take_summary(); well && !summary.empty()) {
+  if (const std::string summary = take_summary(); well && !summary.empty()) {
     std::cout.flush();
     std::cerr << "lockstep: " + summary + '\n';
   }
@@ -67,7 +67,7 @@ Group init(const InitOptions& options) {
     world.store = options.store ? options.store : comm::start(place, options.timeout);
     std::vector<int> ranks(place.size);
     std::iota(ranks.begin(), ranks.end(), 0);
-    replica::note_use(place.rank);
+    note_use(place.rank);
     const auto job = comm::Job::join(*comm::default_groups_store(world.store), place.rank,
                                      std::move(ranks), options.timeout);
     world.group = Access::group(job->new_group("0", {}, options.timeout));

@@ -18,14 +18,18 @@ bool anyone_active(comm::Group& group, bool active) {
   return std::ranges::max(meeting.gather(active ? 1 : 0)) == 1;
 }
 
-/// A rank that missed steps has other momentum, and would diverge in the next epoch.
-void align_optimizers(comm::Group& group, const JoinOptions& options, bool last) {
-  Meeting meeting(group, "join", options.optimizers.size(), "the end of join() for the optimizers");
-  const std::vector<int> lasts = meeting.gather(last ? 1 : 0);
-  if (replica::unanimous(lasts, std::identity())) {
-    return;
+std::optional<c10::Device> device_of(const torch::optim::Optimizer& optimizer) {
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    if (!group.params().empty()) {
+      return group.params().front().device();
+    }
   }
-  const auto root = lasts.rend() - std::find(lasts.rbegin(), lasts.rend(), 1) - 1;
+  return std::nullopt;
+}
+
+/// A rank that missed steps has other momentum, and would diverge in the next epoch.
+void align_optimizers(comm::Group& group, const JoinOptions& options, int root, bool last) {
+  Meeting meeting(group, "join", options.optimizers.size(), "the end of join() for the optimizers");
   for (torch::optim::Optimizer& optimizer : options.optimizers) {
     std::stringstream state;
     if (meeting.rank() == root) {
@@ -34,7 +38,7 @@ void align_optimizers(comm::Group& group, const JoinOptions& options, bool last)
     state.str(meeting.gather(state.str())[root]);
     if (!last) {
       optimizer.state().clear();
-      torch::load(optimizer, state);
+      torch::load(optimizer, state, device_of(optimizer));
     }
   }
 }
@@ -47,9 +51,9 @@ void join(const JoinOptions& options, const std::function<void()>& loop, Site si
   for (const DistributedDataParallel& model : options.models) {
     TORCH_CHECK_VALUE(Access::inner(model.group()).get() == &group,
                       "the models of one join() need the same group");
-    Access::replica(model).begin_join(options.divide_by_initial_world_size);
+    Access::replica(model)->begin_join(options.divide_by_initial_world_size);
   }
-  auto& first = static_cast<NativeModel&>(Access::replica(options.models.front()).model());
+  auto& first = static_cast<NativeModel&>(Access::replica(options.models.front())->model());
   {
     first.on_round = [&] {
       const watch::CallSite here(site);
@@ -62,13 +66,16 @@ void join(const JoinOptions& options, const std::function<void()>& loop, Site si
   bool last = true;
   for (; anyone_active(group, false); last = false) {
     for (const DistributedDataParallel& model : options.models) {
-      Access::replica(model).shadow_round();
+      Access::replica(model)->shadow_round();
     }
   }
+  std::optional<int> root;
   for (const DistributedDataParallel& model : options.models) {
-    Access::replica(model).end_join(last);
+    root = Access::replica(model)->end_join(last);
   }
-  align_optimizers(group, options, last);
+  if (root) {
+    align_optimizers(group, options, *root, last);
+  }
 }
 
 }  // namespace lockstep

@@ -64,7 +64,7 @@ void NativeModel::each_tensor(bool named, const Visit& visit) const {
 std::string NativeModel::name() const {
   std::string name = eager_ ? eager_->name() : script_->type()->name()->name();
   name.erase(0, name.find_last_of(':', name.find('<')) + 1);
-  return watch::printable(name.substr(0, name.ends_with("Impl") ? name.rfind('I') : name.size()));
+  return name.substr(0, name.ends_with("Impl") ? name.rfind('I') : name.size());
 }
 
 const void* NativeModel::identity() const {

@@ -83,7 +83,7 @@ void DistributedDataParallel::step(torch::optim::Optimizer& optimizer, Site site
 void DistributedDataParallel::refresh() const { replica_->refresh(); }
 
 at::Tensor DistributedDataParallel::track(at::Tensor output) const {
-  if (output.requires_grad() && output.is_leaf()) {  // which has no node of its own to hook
+  if (replica::needs_a_view_to_be_tapped(output)) {
     output = output.view_as(output);
   }
   replica_->watch_output(output);

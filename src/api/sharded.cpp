@@ -72,7 +72,7 @@ ShardedOptimizer<Inner>::ShardedOptimizer(const DistributedDataParallel& model,
                                           const Options& options, Site site)
     : Optimizer(groups, std::make_unique<Options>(options)),
       site_(site),
-      shards_(std::make_shared<replica::Shards>(Access::shared_replica(model), true)) {
+      shards_(std::make_shared<replica::Shards>(Access::replica(model), true)) {
   deal_new_groups();
 }
 

@@ -36,7 +36,8 @@ class PythonModel final : public replica::Model {
   const void* identity_;
   bool notifying_ = false;
   std::unordered_set<const void*> modules_;
-  // The last scan. The keys are held, and the replica holds the tensors, so no address is reused.
+  // The last scan. The keys are held, and the replica holds the tensors that it keeps in step, so
+  // none of their addresses is reused.
   std::vector<const void*> addresses_;
   std::vector<py::object> keys_;
 };

@@ -5,23 +5,18 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/distributed/c10d/python_comm_hook.h>
 
+#include "api/summary.hpp"
 #include "bindings/bindings.hpp"
 #include "bindings/python_model.hpp"
 #include "replica/shards.hpp"
-#include "replica/summary.hpp"
 
 namespace lockstep::bindings {
 namespace {
 
-using namespace py::literals;
 using replica::Replica;
 
 PythonModel* python_model(const Replica& replica) {
   return dynamic_cast<PythonModel*>(&replica.model());
-}
-
-bool is_differentiable_leaf(const at::Tensor& tensor) {
-  return tensor.requires_grad() && tensor.is_leaf() && tensor.layout() == at::kStrided;
 }
 
 /// Finds the tensors in whatever a forward pass returned: containers, dataclasses, distributions.
@@ -100,19 +95,30 @@ std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_g
   return Replica::after_step_of_all(stepped, rates);
 }
 
-py::dict stats(Replica& replica) {
-  const Stats stats = replica.stats();
-  return py::dict(
-      "rounds"_a = stats.rounds, "bytes"_a = stats.bytes, "early_bytes"_a = stats.early_bytes,
-      "reducing_seconds"_a = stats.reducing_seconds, "waiting_seconds"_a = stats.waiting_seconds,
-      "waiting_for"_a = stats.waiting_for, "unused_parameters"_a = stats.unused_parameters,
-      "verified_round"_a = stats.verified_round);
+/// Calls `visit(name, field)`.
+void each_field(Stats& stats, const auto& visit) {
+  visit("rounds", stats.rounds);
+  visit("bytes", stats.bytes);
+  visit("early_bytes", stats.early_bytes);
+  visit("reducing_seconds", stats.reducing_seconds);
+  visit("waiting_seconds", stats.waiting_seconds);
+  visit("waiting_for", stats.waiting_for);
+  visit("unused_parameters", stats.unused_parameters);
+  visit("verified_round", stats.verified_round);
 }
 
-/// Takes the fields of Stats, in order.
-template <typename... Fields>
-std::string tabulate(Fields... fields) {
-  return watch::concat(Stats{std::move(fields)...});
+py::dict stats(Replica& replica) {
+  Stats stats = replica.stats();
+  py::dict fields;
+  each_field(stats, [&](const char* name, const auto& field) { fields[name] = field; });
+  return fields;
+}
+
+std::string tabulate_stats(const py::dict& fields) {
+  Stats stats;
+  each_field(stats,
+             [&]<typename T>(const char* name, T& field) { field = py::cast<T>(fields[name]); });
+  return watch::concat(stats);
 }
 
 }  // namespace
@@ -138,9 +144,8 @@ void bind_replica(py::module_& module) {
              if (!at::GradMode::is_enabled()) {
                return output;
              }
-             // An input that comes back as it is has no node of its own to hook.
              if (THPVariable_Check(output.ptr()) &&
-                 is_differentiable_leaf(THPVariable_Unpack(output.ptr()))) {
+                 replica::needs_a_view_to_be_tapped(THPVariable_Unpack(output.ptr()))) {
                output = output.attr("view_as")(output);
              }
              watch_outputs(self, output, module_type, 10);
@@ -186,11 +191,9 @@ void bind_replica(py::module_& module) {
 
   module.def("before_registration", &before_registration);
   module.def("after_step", &after_step);
-  module.def("tabulate_stats",
-             &tabulate<uint64_t, uint64_t, uint64_t, double, double, std::map<int, double>,
-                       std::vector<std::string>, std::optional<uint64_t>>);
-  module.def("note_use", &replica::note_use);
-  module.def("take_summary", &replica::take_summary);
+  module.def("tabulate_stats", &tabulate_stats);
+  module.def("note_use", &note_use);
+  module.def("take_summary", &take_summary);
 }
 
 }  // namespace lockstep::bindings

@@ -301,7 +301,7 @@ class Backend final : public c10d::Backend {
         },
         by_engine(&c10d::Backend::alltoall, outputs, inputs),
         [&](Collectives& ranks, Wait& wait) {
-          ops::compare_splits(ranks, wait, group_->circle(), counts_of(joined({inputs, outputs})));
+          ops::compare_splits(ranks, wait, group_->circle(), counts_of(inputs), counts_of(outputs));
         });
   }
 
@@ -321,9 +321,7 @@ class Backend final : public c10d::Backend {
         },
         by_engine(&c10d::Backend::alltoall_base, output, input, output_splits, input_splits),
         [&](Collectives& ranks, Wait& wait) {
-          std::vector<int64_t> counts = sent;
-          counts.insert(counts.end(), received.begin(), received.end());
-          ops::compare_splits(ranks, wait, group_->circle(), std::move(counts));
+          ops::compare_splits(ranks, wait, group_->circle(), sent, received);
         });
   }
 

@@ -156,7 +156,7 @@ void Bridge::reduce_scatter(Call& call, std::span<const Bytes> parts, std::byte*
     }
   }
   exchange(call, parts, incoming);
-  reduction(output, sources, 0, bytes);
+  reduction(output, sources, bytes);
 }
 
 // With little data, everyone gets everything in one trip. Otherwise each host reduces one part and

@@ -29,7 +29,7 @@ class Scratch {
   size_t size_ = 0;
 };
 
-/// Lists have one entry per host, and this host's own is ignored.
+/// Lists have one entry per host. Nothing is sent to, or received from, this host's own.
 class Bridge {
  public:
   explicit Bridge(const Circle& circle);

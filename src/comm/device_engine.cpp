@@ -1,7 +1,5 @@
 #include "comm/device_engine.hpp"
 
-#include <set>
-
 #include "comm/operations.hpp"
 #include "comm/streams.hpp"
 #include "watch/archive.hpp"
@@ -34,8 +32,8 @@ Seat own_seat(const Circle& circle, c10::Device device, std::string identity) {
   const std::vector<watch::Member>& members = circle.job->watch().members();
   const auto me = members.begin() + circle.job->watch().rank();
   const auto place = std::ranges::count(members.begin(), me, me->host, &watch::Member::host);
-  const bool enough = c10::impl::VirtualGuardImpl(device.type()).deviceCount() >=
-                      std::ranges::count(members, me->host, &watch::Member::host);
+  const bool enough =
+      device_count(device.type()) >= std::ranges::count(members, me->host, &watch::Member::host);
   return {std::move(identity), device.str(),
           enough && place != device.index() ? concat(c10::Device(device.type()), ':', place) : "",
           watch::language().call_site(), route == "host"};

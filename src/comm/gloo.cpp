@@ -20,7 +20,7 @@ class Device;
 class UnboundBuffer;
 }  // namespace transport
 namespace rendezvous {
-class Store {  // NOLINT(cppcoreguidelines-special-member-functions)
+class Store {
  public:
   virtual ~Store();
   virtual void set(const std::string&, const std::vector<char>&) = 0;
@@ -36,7 +36,7 @@ class Store {  // NOLINT(cppcoreguidelines-special-member-functions)
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "comm/engine.hpp"
-#include "shm/doorbell.hpp"
+#include "shm/time.hpp"
 
 namespace lockstep::comm {
 namespace {
@@ -148,7 +148,7 @@ class Gloo final : public Engine {
 
   template <typename Post>
   std::unique_ptr<Request> start(std::span<const std::byte> data, Post post) {
-    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a send does not write to it
+    // A send does not write to it.
     std::vector tensors{
         at::from_blob(const_cast<std::byte*>(data.data()), {std::ssize(data)}, at::kByte)};
     try {

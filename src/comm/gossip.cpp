@@ -4,7 +4,7 @@
 #include <thread>
 #include <utility>
 
-#include "shm/doorbell.hpp"
+#include "shm/time.hpp"
 #include "watch/archive.hpp"
 #include "watch/board.hpp"
 

@@ -25,6 +25,10 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group() {
     messenger_->close();
+    try {
+      drain_engines();                 // a call on a device has only begun when it returns
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): they are aborted, then
+    }
     close_engines();
   }
 
@@ -60,9 +64,7 @@ class Group {
   void drain() {
     try {
       calls_->drain();
-      for (const auto& [type, engine] : engines_) {
-        engine->drain();
-      }
+      drain_engines();
     } catch (const std::exception&) {
       if (circle().job->watch().healthy()) {  // then it was Ctrl-C
         throw;
@@ -80,6 +82,11 @@ class Group {
   bool closed() const { return closed_; }
 
  private:
+  void drain_engines() {
+    for (const auto& [type, engine] : engines_) {
+      engine->drain();
+    }
+  }
   void close_engines() {
     for (const auto& [type, engine] : engines_) {
       engine->close();

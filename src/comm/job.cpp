@@ -153,6 +153,7 @@ void Job::leave(bool drain) {
     gossip_->stop();
     engine_->sever();
   }
+  watch_->stop();
 }
 
 }  // namespace lockstep::comm

@@ -1,5 +1,7 @@
 #include "comm/messenger.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include <thread>
 
 #include "watch/text.hpp"
@@ -17,17 +19,6 @@ constexpr auto kLinger = 500ms;
 /// On the engine, a transfer that nobody waits for needs a thread. Beyond this many, they take
 /// turns.
 constexpr size_t kMaxFollowers = 64;
-
-class Count {
- public:
-  explicit Count(std::atomic<int>& count) : count_(count) { ++count_; }
-  Count(const Count&) = delete;
-  Count& operator=(const Count&) = delete;
-  ~Count() { --count_; }
-
- private:
-  std::atomic<int>& count_;
-};
 
 }  // namespace
 
@@ -72,8 +63,12 @@ bool Messenger::wait(Post& post, Timeout limit, Timeout timeout) {
   if (post.state != Transfer::State::done) {
     stream_.check();
     watch::census::note_call();
-    const Count waiter(waiters_);
-    const Count follower(post.followers);
+    ++waiters_;
+    ++post.followers;
+    const auto leave = c10::make_scope_exit([&] {
+      --post.followers;
+      --waiters_;
+    });
     Wait wait(stream_, post.id, post.signature, timeout);
     const std::span peers =
         post.peer < 0 ? std::span(stream_.ranks()) : std::span<const int>(&post.id.peer, 1);

@@ -26,28 +26,67 @@ std::pair<watch::Word, shm::ReduceOp> translate(Op op) {
   }
 }
 
-std::vector<Bytes> split(const Bytes& whole, at::IntArrayRef counts, size_t element) {
-  std::vector<Bytes> parts;
-  size_t offset = 0;
-  for (const int64_t count : counts) {
-    parts.push_back(whole.slice(offset, count * element));
-    offset += count * element;
+/// Inputs that no output can overwrite before they have been read: copies, where they overlap one.
+/// Input i may be the very same memory as output i + `shift`, which then replaces it.
+class Spared {
+ public:
+  Spared(std::vector<Bytes> inputs, std::span<const Bytes> outputs, int shift = 0)
+      : inputs_(std::move(inputs)) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      std::byte* const in = inputs_[i].contiguous();
+      const size_t size = inputs_[i].size();
+      for (size_t j = 0; size != 0 && j < outputs.size(); ++j) {
+        std::byte* const out = outputs[j].contiguous();
+        const bool replaced = j == i + shift && out == in && outputs[j].size() == size;
+        if (!replaced && std::less()(in, out + outputs[j].size()) && std::less()(out, in + size)) {
+          std::byte* copy =
+              copies_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(size)).get();
+          inputs_[i].copy_to(copy);
+          inputs_[i] = {copy, size};
+          break;
+        }
+      }
+    }
   }
-  return parts;
+
+  const std::vector<Bytes>& all() const { return inputs_; }
+  const Bytes& only() const { return inputs_.front(); }
+
+ private:
+  std::vector<Bytes> inputs_;
+  std::vector<std::unique_ptr<std::byte[]>> copies_;
+};
+
+std::vector<int64_t> elements_of(const std::vector<Bytes>& parts, size_t element) {
+  std::vector<int64_t> counts(parts.size());
+  std::ranges::transform(parts, counts.begin(),
+                         [&](const Bytes& part) { return part.size() / element; });
+  return counts;
 }
 
 void exchange_uneven(shm::Collectives& ranks, Wait& call, const Circle& circle,
                      const std::vector<Bytes>& inputs, const std::vector<Bytes>& outputs,
                      size_t element) {
-  std::vector<int64_t> own;
-  for (const std::vector<Bytes>* list : {&inputs, &outputs}) {
-    for (const Bytes& part : *list) {
-      own.push_back(static_cast<int64_t>(part.size() / element));
-    }
-  }
-  const std::vector<int64_t> all = ops::compare_splits(ranks, call, circle, std::move(own));
+  const std::vector<int64_t> all = ops::compare_splits(
+      ranks, call, circle, elements_of(inputs, element), elements_of(outputs, element));
   const auto bytes = [&](int from, int to) { return all[2 * ranks.size() * from + to] * element; };
-  ranks.all_to_all(call, inputs, outputs, {bytes, std::ranges::max(all) * element});
+  ranks.all_to_all(call, Spared(inputs, outputs).all(), outputs,
+                   {bytes, std::ranges::max(all) * element});
+}
+
+void gather_bytes(shm::Collectives& ranks, Wait& call, const at::Tensor& input,
+                  const std::vector<Bytes>& outputs) {
+  ranks.all_gather(call, Spared({Flat(input, Use::read).bytes()}, outputs, ranks.rank()).only(),
+                   outputs);
+}
+
+void scatter_sums(shm::Collectives& ranks, Wait& call, const std::vector<Bytes>& inputs,
+                  const at::Tensor& output, const Reducer& reducer) {
+  const Flat flat(output, Use::write, reducer.working_dtype());
+  const Bytes result = flat.bytes();
+  ranks.reduce_scatter(call, Spared(inputs, {&result, 1}, -ranks.rank()).all(), result,
+                       reducer.reduction());
+  reducer.finish(flat);
 }
 
 }  // namespace
@@ -73,12 +112,14 @@ void Reducer::finish(const Flat& result) const {
 namespace ops {
 
 std::vector<Bytes> split_evenly(const Bytes& whole, const Collectives& ranks) {
-  return split(whole, std::vector<int64_t>(ranks.size(), 1), whole.size() / ranks.size());
+  return whole.split(std::vector<int64_t>(ranks.size(), 1), whole.size() / ranks.size());
 }
 
 std::vector<int64_t> compare_splits(Collectives& ranks, Wait& call, const Circle& circle,
-                                    std::vector<int64_t> own) {
+                                    at::IntArrayRef to_each, at::IntArrayRef from_each) {
   const int size = ranks.size();
+  std::vector<int64_t> own = to_each.vec();
+  own.insert(own.end(), from_each.begin(), from_each.end());
   std::vector<int64_t> all = gather_values(ranks, call, std::move(own));
   for (int from = 0; from < size; ++from) {
     for (int to = 0; to < size; ++to) {
@@ -152,31 +193,27 @@ at::Tensor sum_sparse(Collectives& ranks, Wait& call, const at::Tensor& tensor) 
 
 void all_gather(Collectives& ranks, Wait& call, const at::Tensor& input, Tensors outputs) {
   const Flats flats(outputs, Use::write);
-  ranks.all_gather(call, Flat(input, Use::read).bytes(), flats.bytes());
+  gather_bytes(ranks, call, input, flats.bytes());
   flats.write_back();
 }
 
 void all_gather_single(Collectives& ranks, Wait& call, const at::Tensor& input,
                        const at::Tensor& output) {
   const Flat flat(output, Use::write);
-  ranks.all_gather(call, Flat(input, Use::read).bytes(), split_evenly(flat.bytes(), ranks));
+  gather_bytes(ranks, call, input, split_evenly(flat.bytes(), ranks));
   flat.write_back();
 }
 
 void reduce_scatter(Collectives& ranks, Wait& call, Tensors inputs, const at::Tensor& output,
                     const Reducer& reducer) {
-  const Flat flat(output, Use::write, reducer.working_dtype());
-  ranks.reduce_scatter(call, Flats(inputs, Use::read, reducer.working_dtype()).bytes(),
-                       flat.bytes(), reducer.reduction());
-  reducer.finish(flat);
+  scatter_sums(ranks, call, Flats(inputs, Use::read, reducer.working_dtype()).bytes(), output,
+               reducer);
 }
 
 void reduce_scatter_single(Collectives& ranks, Wait& call, const at::Tensor& input,
                            const at::Tensor& output, const Reducer& reducer) {
   const Flat whole(input, Use::read, reducer.working_dtype());
-  const Flat flat(output, Use::write, reducer.working_dtype());
-  ranks.reduce_scatter(call, split_evenly(whole.bytes(), ranks), flat.bytes(), reducer.reduction());
-  reducer.finish(flat);
+  scatter_sums(ranks, call, split_evenly(whole.bytes(), ranks), output, reducer);
 }
 
 void gather(Collectives& ranks, Wait& call, const at::Tensor& input, Tensors outputs, int root) {
@@ -186,7 +223,8 @@ void gather(Collectives& ranks, Wait& call, const at::Tensor& input, Tensors out
   std::vector<Bytes> inputs = none;
   inputs[root] = own.bytes();
   const size_t bytes = input.nbytes();
-  ranks.all_to_all(call, inputs, outputs.empty() ? none : flats.bytes(),
+  ranks.all_to_all(call, Spared(inputs, flats.bytes()).all(),
+                   outputs.empty() ? none : flats.bytes(),
                    {[&](int /*from*/, int to) { return to == root ? bytes : 0; }, bytes});
   flats.write_back();
 }
@@ -198,7 +236,7 @@ void scatter(Collectives& ranks, Wait& call, Tensors inputs, const at::Tensor& o
   std::vector<Bytes> outputs = none;
   outputs[root] = own.bytes();
   const size_t bytes = output.nbytes();
-  ranks.all_to_all(call, inputs.empty() ? none : flats.bytes(), outputs,
+  ranks.all_to_all(call, Spared(inputs.empty() ? none : flats.bytes(), outputs).all(), outputs,
                    {[&](int from, int /*to*/) { return from == root ? bytes : 0; }, bytes});
   own.write_back();
 }
@@ -216,8 +254,8 @@ void all_to_all_single(Collectives& ranks, Wait& call, const Circle& circle,
                        const at::Tensor& output, at::IntArrayRef output_counts) {
   const Flat sent(input, Use::read);
   const Flat received(output, Use::write);
-  exchange_uneven(ranks, call, circle, split(sent.bytes(), input_counts, input.itemsize()),
-                  split(received.bytes(), output_counts, input.itemsize()), input.itemsize());
+  exchange_uneven(ranks, call, circle, sent.bytes().split(input_counts, input.itemsize()),
+                  received.bytes().split(output_counts, input.itemsize()), input.itemsize());
   received.write_back();
 }
 

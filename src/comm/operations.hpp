@@ -58,9 +58,9 @@ void scatter(Collectives& ranks, Wait& call, Tensors inputs, const at::Tensor& o
 
 // The signature cannot cover these sizes, which only sender and receiver know. So the ranks first
 // show each other all of them.
-/// `own` counts the elements for each rank, and then those from each. Returns all ranks' lists.
+/// Takes numbers of elements. Returns both lists of every rank, end to end.
 std::vector<int64_t> compare_splits(Collectives& ranks, Wait& call, const Circle& circle,
-                                    std::vector<int64_t> own);
+                                    at::IntArrayRef to_each, at::IntArrayRef from_each);
 void all_to_all(Collectives& ranks, Wait& call, const Circle& circle, Tensors inputs,
                 Tensors outputs);
 /// The counts are of elements.

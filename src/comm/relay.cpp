@@ -11,14 +11,7 @@ constexpr size_t kChunk = size_t{8} << 20;
 /// Consecutive pieces of these sizes. Without `space` they are only sizes.
 std::vector<Bytes> lay_out(const std::vector<size_t>& sizes, Scratch* space) {
   const size_t total = std::reduce(sizes.begin(), sizes.end());
-  const Bytes whole(space == nullptr ? nullptr : space->take(total), total);
-  std::vector<Bytes> parts;
-  parts.reserve(sizes.size());
-  size_t offset = 0;
-  for (const size_t size : sizes) {
-    parts.push_back(whole.slice(std::exchange(offset, offset + size), size));
-  }
-  return parts;
+  return Bytes(space == nullptr ? nullptr : space->take(total), total).split(sizes);
 }
 
 std::vector<Bytes> views_of(const std::vector<shm::Chain>& chains) {
@@ -144,12 +137,8 @@ void Relay::reduce_scatter(Call& call, std::span<const Bytes> inputs, const Byte
     std::byte* sum = reduce_here(call, by_host.bytes(), here);
     const std::vector<Bytes> results = lay_out(mate_sizes, leads() ? &space : nullptr);
     if (leads()) {
-      std::vector<Bytes> parts;
-      parts.reserve(host_sizes.size());
-      for (const size_t size : host_sizes) {
-        parts.emplace_back(std::exchange(sum, sum + size), size);
-      }
-      bridge_.reduce_scatter(call, parts, space.take(0), across);
+      bridge_.reduce_scatter(call, Bytes(sum, by_host.bytes().size()).split(host_sizes),
+                             space.take(0), across);  // which is where the results lie
     }
     hand_out(call, results, output.slice(done, length));
     done += length;

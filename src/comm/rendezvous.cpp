@@ -7,8 +7,8 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "shm/doorbell.hpp"
 #include "shm/handover.hpp"
+#include "shm/time.hpp"
 #include "watch/archive.hpp"
 #include "watch/board.hpp"
 #include "watch/language.hpp"
@@ -23,8 +23,10 @@ using watch::concat;
 using watch::decode;
 using watch::encode;
 
-/// Rank 0 puts a fresh prefix here.
+/// Rank 0 puts a fresh prefix here, which ends with its world size.
 constexpr const char* kCallKey = "lockstep/call";
+/// Under that prefix, from a rank that has another size.
+constexpr const char* kObjection = "objection";
 
 struct Card {
   std::string address;  // of the rank's Giver
@@ -38,10 +40,15 @@ struct Card {
 /// What every rank said in one stage, each entry led by that rank's nonce.
 struct Roster {
   std::string error;
+  watch::Fault fault = watch::Fault::peer_lost;
   std::vector<std::string> entries;
 
-  static auto fields(auto& s) { return std::tie(s.error, s.entries); }
+  static auto fields(auto& s) { return std::tie(s.error, s.fault, s.entries); }
 };
+
+std::string against(size_t size) {
+  return concat(", but rank 0 has ", size, ".\nStart all ranks with the same world size.");
+}
 
 Card own_card(const shm::Giver& giver) {
   std::array<char, 256> name{};
@@ -94,12 +101,18 @@ std::vector<std::string> Rendezvous::collect(const std::string& stage, const std
     keys[rank] = key(stage, rank);
   }
   Roster roster;
-  if (until([&] { return store_.check(keys); })) {
+  bool objected = false;
+  if (until([&] {
+        return (objected = store_.check({prefix_ + kObjection})) || store_.check(keys);
+      }) &&
+      !objected) {
     for (const std::vector<uint8_t>& entry : store_.multiGet(keys)) {
       roster.entries.emplace_back(entry.begin(), entry.end());
     }
   } else {
-    roster.error = name_absentees(stage);
+    roster.fault = objected ? watch::Fault::mismatch : watch::Fault::peer_lost;
+    roster.error = objected ? store_.get_to_str(prefix_ + kObjection) + against(keys.size())
+                            : name_absentees(stage);
     for (const std::string& present : keys) {
       roster.entries.push_back(store_.check({present}) ? store_.get_to_str(present) : "");
     }
@@ -107,7 +120,7 @@ std::vector<std::string> Rendezvous::collect(const std::string& stage, const std
   store_.set(prefix_ + stage, encode(roster));
   if (!roster.error.empty()) {
     std::this_thread::sleep_for(200ms);  // lets the others read that while the store still lives
-    watch::raise({watch::Fault::peer_lost, roster.error});
+    watch::raise({roster.fault, roster.error});
   }
   return roster.entries;
 }
@@ -125,12 +138,17 @@ std::vector<std::string> Rendezvous::gather(const std::string& stage, const std:
     }
     if (std::exchange(answered, prefix_) != prefix_) {
       store_.set(key(stage, rank_), entry);
+      if (!prefix_.ends_with(concat('/', global_ranks_.size(), '/'))) {
+        store_.set(prefix_ + kObjection, concat("rank ", global_ranks_[rank_],
+                                                " has a world size of ", global_ranks_.size()));
+      }
     }
     if (prefix_.empty() || !store_.check({prefix_ + stage})) {
       return false;
     }
     roster = decode<Roster>(store_.get_to_str(prefix_ + stage));
-    return std::cmp_less(rank_, roster.entries.size()) && roster.entries[rank_] == entry;
+    return !may_be_stale ||
+           (std::cmp_less(rank_, roster.entries.size()) && roster.entries[rank_] == entry);
   };
   if (rank_ == 0) {
     roster.entries = collect(stage, entry);
@@ -138,12 +156,11 @@ std::vector<std::string> Rendezvous::gather(const std::string& stage, const std:
     watch::raise({watch::Fault::peer_lost, name_absentees(stage)});
   }
   if (!roster.error.empty()) {
-    watch::raise({watch::Fault::peer_lost, roster.error});
+    watch::raise({roster.fault, roster.error});
   }
   if (roster.entries.size() != global_ranks_.size()) {
     watch::raise({watch::Fault::mismatch,
-                  concat("rank ", global_ranks_[rank_], " has a world size of ",
-                         global_ranks_.size(), ", but rank 0 has ", roster.entries.size(), '.')});
+                  store_.get_to_str(prefix_ + kObjection) + against(roster.entries.size())});
   }
   for (std::string& said : roster.entries) {
     said.erase(0, nonce_.size());
@@ -159,7 +176,7 @@ Rendezvous::Rendezvous(c10d::Store& store, int rank, std::vector<int> global_ran
       timeout_(timeout),
       nonce_(encode(shm::random_id())) {
   if (rank == 0) {
-    prefix_ = concat("lockstep/", shm::random_id(), '/');
+    prefix_ = concat("lockstep/", shm::random_id(), '/', global_ranks_.size(), '/');
     store.set(kCallKey, prefix_);
   }
   std::optional<shm::Giver> giver(std::in_place);

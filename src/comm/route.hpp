@@ -34,7 +34,7 @@ class Route {
   virtual void await(Parcel& parcel, shm::Patience patience, const Tick& tick) = 0;
   /// Whether awaiting one parcel moves all the others too.
   virtual bool moves_all() const = 0;
-  /// No parcel will be started or awaited any more.
+  /// No parcel will be started any more.
   virtual void close() {}
 };
 

@@ -1,11 +1,12 @@
 #include "comm/start.hpp"
 
 #include <ATen/Parallel.h>
+#include <c10/core/thread_pool.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <thread>
+#include <system_error>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -27,8 +28,9 @@ int listen_on_loopback(uint16_t port) {
   const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
   if (bind(listener, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       listen(listener, SOMAXCONN) != 0) {
+    const int code = errno;
     close(listener);
-    throw std::runtime_error("cannot listen");
+    throw std::system_error(code, std::generic_category());
   }
   return listener;
 }
@@ -55,10 +57,14 @@ StorePtr connect(const Place& place, std::chrono::milliseconds timeout) {
       }
       server = c10::make_intrusive<c10d::TCPStore>(address, options);
     }
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    const std::string cause = error.what();
     watch::raise(
-        {watch::Fault::closed, watch::concat("rank 0 cannot listen on port ", place.port,
-                                             ". Set MASTER_PORT to a free one for all ranks.")});
+        {watch::Fault::closed,
+         watch::concat("rank 0 cannot serve the store at ", address, ':', place.port, ": ",
+                       cause.substr(0, cause.find('\n')),
+                       "\nOn all ranks, MASTER_ADDR has to be an address of rank 0's host, "
+                       "and MASTER_PORT a port that is free there.")});
   }
   return server;
 }
@@ -67,7 +73,9 @@ StorePtr connect(const Place& place, std::chrono::milliseconds timeout) {
 
 StorePtr start(const Place& place, std::chrono::milliseconds timeout) {
   if (place.local_size > 1 && watch::setting("OMP_NUM_THREADS").empty()) {
-    const int share = static_cast<int>(std::thread::hardware_concurrency()) / *place.local_size;
+    // PyTorch counts the physical cores here. A rank that is bound to fewer keeps those.
+    const int share =
+        static_cast<int>(c10::TaskThreadPoolBase::defaultNumThreads()) / *place.local_size;
     at::set_num_threads(std::clamp(share, 1, at::get_num_threads()));
   }
   return c10::make_intrusive<c10d::PrefixStore>(

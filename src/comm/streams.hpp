@@ -14,6 +14,10 @@ namespace lockstep::comm {
 /// c10::OptionalStreamGuard takes one of these.
 using MaybeStream = std::optional<c10::Stream>;
 
+inline int device_count(c10::DeviceType type) {
+  return c10::impl::VirtualGuardImpl(type).deviceCount();
+}
+
 inline MaybeStream current_stream(c10::Device device) {
   return device.is_cpu() ? MaybeStream()
                          : c10::impl::VirtualGuardImpl(device.type()).getStream(device);

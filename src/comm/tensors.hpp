@@ -48,9 +48,9 @@ class Flat {
 
   const at::Tensor& tensor() const { return copy_.defined() ? copy_ : original_; }
   shm::Bytes bytes() const {
-    return use_ == Use::read ? shm::Bytes(const_cast<void*>(tensor().const_data_ptr()),
-                                          tensor().nbytes())  // NOLINT
-                             : bytes_of(tensor());
+    return use_ == Use::read
+               ? shm::Bytes(const_cast<void*>(tensor().const_data_ptr()), tensor().nbytes())
+               : bytes_of(tensor());
   }
   /// Brings the original up to date.
   void write_back() const;

@@ -147,6 +147,16 @@ void keep_backward_on_this_thread() {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
+void note_change(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+bool needs_a_view_to_be_tapped(const at::Tensor& output) {
+  return output.requires_grad() && output.is_leaf() && output.layout() == at::kStrided;
+}
+
 void tap_output(const at::Tensor& output, const std::weak_ptr<Listener>& listener) {
   // Changing a view in place rewrites its history, so that backward goes to its base instead.
   for (const at::TensorBase* tensor : {static_cast<const at::TensorBase*>(&output),

@@ -38,6 +38,12 @@ class Listener {
   virtual void after_all_rounds() = 0;
 };
 
+/// Call after writing to its memory, so that a graph that saved the old values fails.
+void note_change(const at::Tensor& tensor);
+
+/// An input that comes back as it is has no node of its own to hook.
+bool needs_a_view_to_be_tapped(const at::Tensor& output);
+
 /// Identifies the innermost backward pass that this thread is in.
 int current_pass();
 

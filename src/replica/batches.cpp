@@ -9,11 +9,8 @@ namespace {
 
 using comm::Flat;
 
-constexpr size_t kBatch = size_t{25} << 20;
-
 /// Some tensors of one dtype and one type of device, end to end.
 struct Batch {
-  std::vector<size_t> indices;
   std::vector<at::Tensor> tensors;
   size_t bytes = 0;
   comm::DeviceEngine* engine = nullptr;
@@ -30,14 +27,11 @@ struct Batch {
     return parts.size() == 1 ? parts[0] : at::cat(parts);
   }
 
-  void take(const at::Tensor& flat, const std::vector<bool>& kept = {}) const {
+  void take(const at::Tensor& flat) const {
     std::vector<at::Tensor> targets;
     std::vector<at::Tensor> parts;
     int64_t offset = 0;
     for (size_t i = 0; i < tensors.size(); offset += tensors[i++].numel()) {
-      if (!kept.empty() && kept[indices[i]]) {
-        continue;
-      }
       const at::Tensor part = flat.narrow(0, offset, tensors[i].numel()).view(tensors[i].sizes());
       if (tensors[i].is_inference()) {  // CUDA's batched copy insists on counting its version
         tensors[i].copy_(part);
@@ -55,18 +49,16 @@ struct Batch {
 std::vector<Batch> cut(const Meeting& meeting, const std::vector<at::Tensor>& tensors) {
   std::vector<Batch> batches;
   std::map<std::pair<c10::DeviceType, at::ScalarType>, size_t> open;
-  for (size_t index = 0; index < tensors.size(); ++index) {
-    const at::Tensor& tensor = tensors[index];
+  for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) {
       continue;
     }
     const auto [entry, first] = open.try_emplace({tensor.device().type(), tensor.scalar_type()});
-    if (first || batches[entry->second].bytes + tensor.nbytes() > kBatch) {
+    if (first || batches[entry->second].bytes + tensor.nbytes() > kUsualBucket) {
       entry->second = batches.size();
       batches.emplace_back().engine = meeting.group().engine_for(tensor.device());
     }
     Batch& batch = batches[entry->second];
-    batch.indices.push_back(index);
     batch.tensors.push_back(tensor);
     batch.bytes += tensor.nbytes();
   }
@@ -118,8 +110,7 @@ void average_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tensors
   }
 }
 
-void broadcast_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tensors, int root,
-                          const std::vector<bool>& kept) {
+void broadcast_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tensors, int root) {
   if (meeting.size() == 1) {
     return;
   }
@@ -140,7 +131,7 @@ void broadcast_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tenso
           [&](Collectives& ranks, Wait& call) { comm::ops::broadcast(ranks, call, flat, root); });
     }
     if (meeting.rank() != root) {
-      batch.take(flat, kept);
+      batch.take(flat);
     }
   }
 }

@@ -9,6 +9,9 @@
 
 namespace lockstep::replica {
 
+/// As PyTorch's own wrapper, for which GPUs and communication hooks are tuned.
+inline constexpr size_t kUsualBucket = size_t{25} << 20;
+
 /// Whether the tensor is one for these functions. May communicate: see DeviceEngine::carries.
 bool travels_in_batches(const Meeting& meeting, const at::Tensor& tensor);
 
@@ -21,8 +24,7 @@ comm::WorkPtr start_sum(c10d::Backend& backend, const at::Tensor& flat);
 /// Replaces each with its sum over the ranks, divided by `divisor`.
 void average_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tensors, int divisor);
 
-/// Gives them the root's values, except for those that this rank marks as `kept`.
-void broadcast_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tensors, int root,
-                          const std::vector<bool>& kept = {});
+/// Gives them the root's values.
+void broadcast_in_batches(Meeting& meeting, const std::vector<at::Tensor>& tensors, int root);
 
 }  // namespace lockstep::replica

@@ -99,7 +99,7 @@ class EarlyBuckets {
   bool begun_ = false;
   bool crowded_ = false;
   std::vector<bool> regular_;  // by parameter: the set that the plan was made from
-  uint64_t age_ = 0;           // rounds since that set last grew
+  uint64_t age_ = 0;           // rounds since that set was last reviewed
 
   std::shared_ptr<comm::Channel> channel_;
   comm::Timeout timeout_{};

@@ -1,6 +1,7 @@
 #include "replica/fingerprint.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
 
 #include <bit>
 
@@ -87,8 +88,8 @@ Fingerprint::Window Fingerprint::window(const Parameters& parameters, uint64_t r
   for (const auto& parameter : parameters.all()) {
     bytes += parameter->tensor().nbytes();
   }
-  const size_t length = std::max(kSmallestWindow, (bytes + kWindows - 1) / kWindows);
-  const size_t total = std::max<size_t>(1, (bytes + length - 1) / length);
+  const size_t length = std::max(kSmallestWindow, at::ceil_div<size_t>(bytes, kWindows));
+  const size_t total = std::max<size_t>(1, at::ceil_div(bytes, length));
   Window window{cursor_ % total, std::clamp<size_t>(round - compared_, 1, total), total, {}};
   window.count = std::min(window.count, total - window.first);
   const size_t begin = window.first * length;
@@ -145,11 +146,7 @@ Fingerprint::Print Fingerprint::print(const Parameters& parameters, uint64_t rou
   if (active() && !sample_ && round - stepped_ >= kRoundsWithoutStep) {
     take(parameters, round);
   }
-  Hash rates;
-  for (const double rate : rates_) {
-    rates.add(std::bit_cast<uint64_t>(rate));
-  }
-  Print print{.rates = rates.value(), .exempt = !active()};
+  Print print{.rates = Hash(rates_).value(), .exempt = !active()};
   if (sample_) {
     const bool summed = sample_->sum.defined();
     print.on_its_way = summed && (sample_->round == round || !sample_->summed.passed());
@@ -262,14 +259,12 @@ std::string Fingerprint::explain(Meeting& meeting) const {
     return std::ranges::find(all, cause, &History::cause) != all.end();
   };
   if (any(Cause::unaveraged_step)) {
-    return "The optimizer has stepped on gradients that were never averaged. Run the last backward "
-           "pass before each "
-           "step outside no_sync(), and either through the wrapper or in train() mode.";
+    return concat("The optimizer has stepped on gradients that were never averaged. ",
+                  kAverageFirst);
   }
   if (any(Cause::step_in_backward)) {
     return "A hook consumes gradients inside backward, where they are still this rank's own. "
-           "Update the parameters "
-           "after backward() has returned.";
+           "Update the parameters after backward() has returned.";
   }
   if (!unanimous(all, &History::steps)) {
     return concat("The number of optimizer steps differs: ",
@@ -283,13 +278,12 @@ std::string Fingerprint::explain(Meeting& meeting) const {
                              return rates.size() == 1 ? concat(rates[0])
                                                       : concat(at::ArrayRef<double>(rates));
                            }),
-                  ". Step the scheduler on every rank, and give it the same metric on all.");
+                  ". ", kStepTheScheduler);
   }
   return "Look for something that only some ranks do to the parameters, their gradients or the "
-         "optimizer: loading a "
-         "checkpoint, random noise, or a scale that depends on the rank's own data.\nIf the "
-         "replicas are meant to "
-         "differ, set LOCKSTEP_DIVERGENCE=off.";
+         "optimizer: loading a checkpoint, random noise, or a scale that depends on the rank's own "
+         "data.\nIf the "
+         "replicas are meant to differ, set LOCKSTEP_DIVERGENCE=off.";
 }
 
 void Fingerprint::reset(uint64_t round) {

@@ -16,6 +16,12 @@
 
 namespace lockstep::replica {
 
+inline constexpr const char* kAverageFirst =
+    "Run the last backward pass before each step outside no_sync(), and either through the wrapper "
+    "or in train() mode.";
+inline constexpr const char* kStepTheScheduler =
+    "Step the scheduler on every rank, and give it the same metric on all.";
+
 class Fingerprint {
  public:
   /// This rank's part in a round's comparison.

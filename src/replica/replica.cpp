@@ -2,6 +2,8 @@
 
 #include "replica/replica.hpp"
 
+#include "replica/batches.hpp"
+
 namespace lockstep::replica {
 namespace {
 
@@ -9,8 +11,6 @@ using watch::concat;
 
 /// Small enough to get going early in backward, and large enough to hide a network's latency.
 constexpr size_t kEarlyBucket = size_t{4} << 20;
-/// As PyTorch's own wrapper.
-constexpr size_t kDeviceBucket = size_t{25} << 20;
 
 struct Roll {
   std::mutex mutex;
@@ -28,6 +28,7 @@ Roll& roll() {
 
 Replica::Replica(std::unique_ptr<Model> model, Options options, Identity identity)
     : model_(std::move(model)), options_(std::move(options)), identity_(identity) {
+  options_.name = watch::printable(options_.name);
   if (identity.number > 1) {
     options_.name += concat(" (model ", identity.number, ')');
   }
@@ -85,16 +86,21 @@ void Replica::adopt_thread() const {
   }
 }
 
+bool Replica::retired() {
+  if (retired_ && !detached_) {
+    retired_ = std::ranges::any_of(
+        all(), [&](const auto& other) { return other->model_->identity() == model_->identity(); });
+  }
+  return retired_;
+}
+
 void Replica::refresh() {
   // Another thread may be in a round, for long. That round rescans for itself.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) {
     return;
   }
-  if (retired_ && !detached_) {  // until its successor is gone
-    retired_ = std::ranges::any_of(
-        all(), [&](const auto& other) { return other->model_->identity() == model_->identity(); });
-  }
+  retired();
   rescan();
   adopt_thread();
   if (buffers_.behind()) {
@@ -137,8 +143,7 @@ void Replica::choose_early_buckets(const Meeting& meeting) {
   const c10::Device device = parameters_.device();
   comm::DeviceEngine* engine = group_->engine_for(device);
   const auto emplace = [&](size_t usual) {
-    early_.emplace(options_.bucket_bytes.empty() ? std::vector{usual} : options_.bucket_bytes,
-                   options_.name, engine);
+    early_.emplace(options_.buckets_or(usual), options_.name, engine);
   };
   if (engine == nullptr) {
     if (device.is_cpu() && group_->circle().spans_hosts()) {
@@ -152,7 +157,7 @@ void Replica::choose_early_buckets(const Meeting& meeting) {
         return parameter->tensor().requires_grad();
       });
   if (Meeting(meeting).gather(willing ? 1 : 0) == std::vector(meeting.size(), 1)) {
-    emplace(kDeviceBucket);
+    emplace(kUsualBucket);
     early_->become_sender([weak = weak_from_this()](bool own_engine) {
       const std::shared_ptr<Replica> self = weak.lock();
       if (!self || self->in_hook_) {
@@ -192,12 +197,13 @@ void Replica::begin_join(bool divide_by_all) {
   order_ = roll().created++;
 }
 
-void Replica::end_join(bool last) {
+std::optional<int> Replica::end_join(bool last) {
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
   some_have_joined_ = false;
   Meeting meeting = meet("join", "the end of join() for");
-  const int root = std::ranges::max(meeting.gather(last ? meeting.rank() : 0));
+  const std::vector<int> lasts = meeting.gather(last ? meeting.rank() : -1);
+  const int root = std::max(0, std::ranges::max(lasts));
   take_values(meeting, root, options_.sync_buffers);
 
   // A rank that has joined still holds the last round's gradients, which the others may have
@@ -220,6 +226,7 @@ void Replica::end_join(bool last) {
       parameters_[index].tensor().mutable_grad().reset();
     }
   }
+  return std::ranges::min(lasts) < 0 ? std::optional(root) : std::nullopt;
 }
 
 void Replica::take_values(Meeting& meeting, int root, bool buffers) {
@@ -253,6 +260,7 @@ void Replica::compare_in_full(const std::string& title, bool buffers, bool routi
       meeting, parameters_,
       buffers ? buffers_.common(meeting, same_buffers) : std::vector<const Named*>(), stats_.rounds,
       routine);
+  note_verified();
 }
 
 void Replica::verify(bool buffers) {

@@ -12,6 +12,7 @@
 
 #include "lockstep/stats.hpp"
 #include "replica/buckets.hpp"
+#include "replica/buffers.hpp"
 #include "replica/comm_hook.hpp"
 #include "replica/fingerprint.hpp"
 #include "replica/pool.hpp"
@@ -27,6 +28,10 @@ struct Options {
   // mode is analysis, which one rank may do alone. If not, nothing tells that from training.
   bool sees_forward = true;
   std::source_location site{};  // of a C++ user's rounds
+
+  std::vector<size_t> buckets_or(size_t usual) const {
+    return bucket_bytes.empty() ? std::vector{usual} : bucket_bytes;
+  }
 };
 
 /// How the ranks know a model: the how-manieth wrapped on its group, or a copy of that.
@@ -59,7 +64,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   /// Lets a backward pass through this output open a round even if it reaches no parameter.
   void watch_output(const at::Tensor& output) { tap_output(output, weak_from_this()); }
 
-  /// Has the model asked for its group again.
+  /// Drops the group. The next meeting asks the model for it.
   void forget_group();
   /// Leaves the module to itself, for good.
   void detach() { retired_ = detached_ = true; }
@@ -74,8 +79,9 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   void begin_join(bool divide_by_all);
   /// Communicates. Takes part in a round of the others, as a rank that has run out of data.
   void shadow_round();
-  /// Communicates. Gives all ranks the model of one that ran until the `last` round.
-  void end_join(bool last);
+  /// Communicates. Gives all ranks the model of one that ran until the `last` round. Returns that
+  /// rank, or nothing if all ran as long.
+  std::optional<int> end_join(bool last);
 
   /// An optimizer has stepped these tensors. Communicates if it stepped on gradients that were
   /// never averaged. Returns the replicas that hold any of them.
@@ -109,6 +115,8 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   void after_all_rounds() override;
 
   bool after_step(const std::unordered_set<const void*>& stepped, std::vector<double> rates);
+  /// True while a later replica of the same module lives.
+  bool retired();
   void rescan();
   void adopt_thread() const;
   void choose_early_buckets(const Meeting& meeting);

@@ -3,8 +3,9 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
+#include "replica/batches.hpp"
 #include "replica/replica.hpp"
-#include "replica/summary.hpp"
+#include "replica/totals.hpp"
 #include "watch/trace.hpp"
 
 namespace lockstep::replica {
@@ -12,9 +13,6 @@ namespace {
 
 using shm::Clock;
 using Seconds = std::chrono::duration<double>;
-
-/// As PyTorch's own wrapper, for which hooks are tuned.
-constexpr size_t kHookBucket = size_t{25} << 20;
 
 }  // namespace
 
@@ -36,7 +34,7 @@ struct Replica::Opening {
 void Replica::on_gradient(Parameter& parameter) {
   const std::scoped_lock lock(mutex_);
   const int pass = current_pass();
-  if (retired_) {
+  if (retired()) {
     return;
   }
   if (pass != enlisted_pass_) {
@@ -55,7 +53,7 @@ void Replica::on_gradient(Parameter& parameter) {
 void Replica::on_output(bool plain) {
   const std::scoped_lock lock(mutex_);
   wrapped_pass_ = current_pass();
-  if (retired_) {  // its successor takes the round
+  if (retired()) {  // its successor takes the round
     for (const std::shared_ptr<Replica>& other : all()) {
       if (syncing_ && other->model_->identity() == model_->identity()) {
         other->on_output(plain);
@@ -187,8 +185,7 @@ void Replica::reduce(Meeting& meeting, const std::vector<Claim>& claims,
   if (hook_) {
     in_hook_ = true;
     const auto done = c10::make_scope_exit([&] { in_hook_ = false; });
-    run_comm_hook(*hook_, meeting, parameters_, claims,
-                  options_.bucket_bytes.empty() ? std::vector{kHookBucket} : options_.bucket_bytes);
+    run_comm_hook(*hook_, meeting, parameters_, claims, options_.buckets_or(kUsualBucket));
     return;
   }
   if (early_) {

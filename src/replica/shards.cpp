@@ -1,14 +1,13 @@
 #include "replica/shards.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
-#include <bit>
 #include <numeric>
 
 #include "replica/batches.hpp"
-#include "shm/segment.hpp"
 
 namespace lockstep::replica {
 namespace {
@@ -75,7 +74,7 @@ std::vector<at::Tensor> Shards::add(const std::vector<at::Tensor>& parameters) {
     std::ranges::stable_sort(dealt, std::greater(),
                              [](const Entry* entry) { return entry->parameter.nbytes(); });
     for (Entry* entry : dealt) {
-      deal(*entry, (total + loads_.size() - 1) / loads_.size());
+      deal(*entry, at::ceil_div(total, loads_.size()));
     }
     if (!trainable) {
       loads_ = before;
@@ -104,7 +103,7 @@ void Shards::deal(Entry& entry, size_t target) {
     const size_t room = target - std::min(target, *least);
     int64_t count = rows - first;
     if (cuttable && room >= kSmallestPiece && count * row_bytes >= room + kSmallestPiece) {
-      const size_t filling = shm::round_up((room + row_bytes - 1) / row_bytes, grain);
+      const size_t filling = at::round_up<size_t>(at::ceil_div(room, row_bytes), grain);
       count = std::min(count, static_cast<int64_t>(filling));
     }
     // A cut brings a rank to the target, so it has the least again only if all have reached that.
@@ -131,15 +130,22 @@ at::Tensor Shards::own_rows_of(const Entry& entry, const at::Tensor& tensor) con
   return own == entry.parts.end() ? at::Tensor() : rows_of(entry, *own, tensor);
 }
 
+Meeting Shards::meet(watch::Word occasion, const std::string& title) const {
+  Meeting meeting = replica_->meet_for(occasion, title);
+  TORCH_CHECK(meeting.rank() == rank_ && std::cmp_equal(meeting.size(), loads_.size()),
+              "The model has moved to another group of ranks since its ShardedOptimizer was made. "
+              "Take the optimizer's state_dict() before that, and load it into a new one.");
+  return meeting;
+}
+
 void Shards::step(const std::vector<double>& rates, const std::function<void()>& update) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !replica_->some_have_joined(),
-      "ShardedOptimizer cannot step once a rank has run out of data inside join(): that rank would "
-      "have to "
-      "go on updating its share, without the rest of your loop. Give all ranks as many batches, "
-      "or use the plain optimizer.");
+  TORCH_CHECK_NOT_IMPLEMENTED(!replica_->some_have_joined(),
+                              "ShardedOptimizer cannot step once a rank has run out of data inside "
+                              "join(): that rank would have to go on updating its share, without "
+                              "the rest of your loop. Give all ranks as many batches, "
+                              "or use the plain optimizer.");
   const at::NoGradGuard no_grad;
-  Meeting meeting = replica_->meet_for("sharded step", "the sharded optimizer's step for");
+  Meeting meeting = meet("sharded step", "the sharded optimizer's step for");
   compare(meeting, rates);
   const auto take_back = c10::make_scope_exit([&] {
     for (const Entry& entry : entries_) {
@@ -157,7 +163,6 @@ void Shards::step(const std::vector<double>& rates, const std::function<void()>&
 void Shards::compare(Meeting& meeting, const std::vector<double>& rates) const {
   watch::Hash parameters;
   watch::Hash gradients;
-  watch::Hash rate_bits;
   std::unordered_set<const void*> stepped;
   for (const Entry& entry : entries_) {
     const at::Tensor& tensor = entry.parameter;
@@ -174,10 +179,7 @@ void Shards::compare(Meeting& meeting, const std::vector<double>& rates) const {
       stepped.insert(tensor.unsafeGetTensorImpl());
     }
   }
-  for (const double rate : rates) {
-    rate_bits.add(std::bit_cast<uint64_t>(rate));
-  }
-  const Opening own{parameters.value(), gradients.value(), rate_bits.value(),
+  const Opening own{parameters.value(), gradients.value(), watch::Hash(rates).value(),
                     replica_->has_unaveraged(stepped)};
   const std::vector<Opening> all = meeting.gather(own);
   const auto refuse = [&](watch::Fault fault, const char* headline, const std::string& line,
@@ -194,8 +196,7 @@ void Shards::compare(Meeting& meeting, const std::vector<double>& rates) const {
   if (std::ranges::any_of(all, &Opening::unaveraged)) {
     refuse(watch::Fault::divergence, "the optimizer is about to step on local gradients.",
            own.unaveraged ? "on gradients that were never averaged" : "on averaged gradients",
-           "Run the last backward pass before each step outside no_sync(), and either through the "
-           "wrapper or in train() mode.");
+           kAverageFirst);
   }
   if (!unanimous(all, &Opening::gradients)) {
     const auto count = std::ranges::count_if(
@@ -205,8 +206,7 @@ void Shards::compare(Meeting& meeting, const std::vector<double>& rates) const {
   }
   if (!unanimous(all, &Opening::rates)) {
     refuse(watch::Fault::divergence, "the learning rate differs between ranks.",
-           concat("at ", at::ArrayRef<double>(rates)),
-           "Step the scheduler on every rank, and give it the same metric on all.");
+           concat("at ", at::ArrayRef<double>(rates)), kStepTheScheduler);
   }
 }
 
@@ -235,7 +235,7 @@ void Shards::share(Meeting& meeting) const {
     if (!tensor.grad().defined()) {
       continue;
     }
-    tensor.unsafeGetTensorImpl()->bump_version();
+    note_change(tensor);
     const int64_t row = entry.parts.size() < 2 ? tensor.numel() : tensor.stride(0);
     for (const Rows& part : entry.parts) {
       const int64_t count = entry.parts.size() < 2 ? row : part.count * row;
@@ -262,7 +262,7 @@ at::Tensor Shards::assemble(size_t index, const at::Tensor& own) {
     return own;
   }
   const at::NoGradGuard no_grad;
-  Meeting meeting = replica_->meet_for("sharded state", "the sharded optimizer's state_dict for");
+  Meeting meeting = meet("sharded state", "the sharded optimizer's state_dict for");
   const std::vector<Holding> all = meeting.gather(
       own.defined() ? Holding{true, own.scalar_type(), own.sizes().vec()} : Holding());
   const Holding& first = all[entry.parts[0].rank];

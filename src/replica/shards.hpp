@@ -52,6 +52,7 @@ class Shards {
   /// Of a tensor shaped like the entry's parameter.
   static at::Tensor rows_of(const Entry& entry, const Rows& part, const at::Tensor& tensor);
   at::Tensor own_rows_of(const Entry& entry, const at::Tensor& tensor) const;
+  Meeting meet(watch::Word occasion, const std::string& title) const;
   void compare(Meeting& meeting, const std::vector<double>& rates) const;
   void realias(const Entry& entry) const;
   void lend() const;

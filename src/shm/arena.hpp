@@ -31,7 +31,8 @@ class Arena {
   Segment segment_;
   Mapping mapping_;
   Table* table_;
-  // By offset, under the table's lock. Ranks that are threads of one process share an address.
+  // By offset, under the table's lock. Ranks that are threads of one process, as under
+  // ThreadSanitizer, have to share an address for it to see their races.
   std::map<size_t, std::weak_ptr<std::byte>> mapped_;
 };
 

@@ -38,6 +38,19 @@ class Bytes {
     return part;
   }
 
+  /// Consecutive parts of these sizes, each times `unit`.
+  template <typename Sizes>
+  std::vector<Bytes> split(const Sizes& sizes, size_t unit = 1) const {
+    std::vector<Bytes> parts;
+    parts.reserve(sizes.size());
+    size_t offset = 0;
+    for (const size_t size : sizes) {
+      parts.push_back(slice(offset, size * unit));
+      offset += size * unit;
+    }
+    return parts;
+  }
+
   /// Calls `visit(address, position, length)` for each run of adjacent bytes.
   template <typename Visit>
   void each(Visit&& visit) const {

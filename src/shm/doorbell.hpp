@@ -6,12 +6,9 @@
 #include <cstdint>
 #include <thread>
 
+#include "shm/time.hpp"
+
 namespace lockstep::shm {
-
-using Clock = std::chrono::steady_clock;
-
-/// A long wait comes up for air this often.
-inline constexpr std::chrono::milliseconds kTick{10};
 
 /// How long to stay awake before sleeping.
 struct Patience {

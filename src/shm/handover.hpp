@@ -14,8 +14,10 @@ class Giver {
  public:
   Giver();
 
+  /// Includes a password, so tell it only to those who are to take the segment.
   const std::string& address() const { return address_; }
-  /// Sends `file` to one process that has connected. False if none of this user's came in time.
+  /// Sends `file` to one process that has connected. False if none came in time that is of this
+  /// user and knows the password.
   bool give(const Descriptor& file, std::chrono::milliseconds patience) const;
 
  private:

@@ -42,13 +42,11 @@ T combine(T a, T b) {
 
 /// Two sources go straight to the target. More are summed in blocks that stay in the L1 cache.
 template <typename Format, ReduceOp op, typename Finish>
-void reduce_with(std::byte* target, Sources sources, size_t offset, size_t bytes, Finish finish) {
+void reduce_with(std::byte* target, Sources sources, size_t bytes, Finish finish) {
   using Stored = Format::Stored;
   const size_t count = bytes / sizeof(Stored);
   auto* out = reinterpret_cast<Stored*>(target);
-  const auto source = [&](size_t index) {
-    return reinterpret_cast<const Stored*>(sources[index] + offset);
-  };
+  const auto source = [&](size_t index) { return reinterpret_cast<const Stored*>(sources[index]); };
   if (sources.size() == 2) {
     const Stored* a = source(0);
     const Stored* b = source(1);
@@ -78,18 +76,18 @@ void reduce_with(std::byte* target, Sources sources, size_t offset, size_t bytes
 }
 
 template <typename Format, ReduceOp op>
-void reduce(std::byte* target, Sources sources, size_t offset, size_t bytes, int divisor) {
+void reduce(std::byte* target, Sources sources, size_t bytes, int divisor) {
   using Wide = Format::Wide;
   if constexpr (op == ReduceOp::sum && std::is_floating_point_v<Wide>) {
     const auto by = static_cast<Wide>(divisor);
     if (std::has_single_bit(static_cast<unsigned>(divisor))) {  // exact, and much faster
-      reduce_with<Format, op>(target, sources, offset, bytes,
+      reduce_with<Format, op>(target, sources, bytes,
                               [factor = 1 / by](Wide sum) { return sum * factor; });
     } else {
-      reduce_with<Format, op>(target, sources, offset, bytes, [by](Wide sum) { return sum / by; });
+      reduce_with<Format, op>(target, sources, bytes, [by](Wide sum) { return sum / by; });
     }
   } else {
-    reduce_with<Format, op>(target, sources, offset, bytes, [](Wide value) { return value; });
+    reduce_with<Format, op>(target, sources, bytes, [](Wide value) { return value; });
   }
 }
 

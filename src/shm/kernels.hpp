@@ -38,10 +38,10 @@ class Reduction {
   /// A floating-point sum is divided by `divisor`. Throws for bitwise operations on floats.
   Reduction(Dtype dtype, ReduceOp op, int divisor = 1, InstructionSet set = best_instruction_set());
 
-  /// Reads `bytes` bytes at `offset` of each source. `target` may be one of the sources exactly.
-  void operator()(std::byte* target, std::span<const std::byte* const> sources, size_t offset,
+  /// Reads `bytes` bytes of each source. `target` may be one of the sources exactly.
+  void operator()(std::byte* target, std::span<const std::byte* const> sources,
                   size_t bytes) const {
-    kernel_(target, sources, offset, bytes, divisor_);
+    kernel_(target, sources, bytes, divisor_);
   }
 
   bool divides() const { return divisor_ != 1; }
@@ -54,7 +54,7 @@ class Reduction {
     return both;
   }
 
-  using Kernel = void (*)(std::byte*, std::span<const std::byte* const>, size_t, size_t, int);
+  using Kernel = void (*)(std::byte*, std::span<const std::byte* const>, size_t, int);
 
  private:
   Kernel kernel_;

@@ -10,7 +10,7 @@ namespace lockstep::shm {
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
-/// Offsets into a segment are multiples of this: the largest page size of x86-64 and Arm64.
+/// Mappings begin at multiples of this: the largest page size of x86-64 and Arm64.
 inline constexpr size_t kPage = size_t{64} << 10;
 
 /// Data that different ranks write stands this far apart, because caches fetch lines in pairs.

@@ -31,7 +31,6 @@ std::shared_ptr<T> make_process_local(Args&&... args) {
 /// An owned file descriptor. Forked children lose it, so they keep nothing of ours alive.
 class Descriptor {
  public:
-  Descriptor() = default;
   /// Takes the result of a system call, and throws if that was -1.
   Descriptor(int fd, const std::string& action);
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}

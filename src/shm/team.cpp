@@ -203,7 +203,7 @@ inline void Team::reduce_into(std::byte* target, const Bytes& own, Slots from, s
     for (int peer = 0; peer < size(); ++peer) {
       sources_[peer] = peer == rank() ? data : from[peer] + offset + at;
     }
-    reduction(target + at, sources_, 0, length);
+    reduction(target + at, sources_, length);
   });
 }
 

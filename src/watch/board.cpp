@@ -8,8 +8,8 @@
 #include <mutex>
 #include <thread>
 
-#include "shm/doorbell.hpp"
 #include "shm/robust_mutex.hpp"
+#include "shm/time.hpp"
 #include "watch/archive.hpp"
 #include "watch/text.hpp"
 

@@ -2,9 +2,7 @@
 // job's failure if there is one.
 #pragma once
 
-#include <chrono>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "shm/arena.hpp"

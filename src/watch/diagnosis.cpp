@@ -18,8 +18,6 @@ constexpr auto kInFlight = 500ms;
 /// Gives a thread that has not communicated yet the time to start.
 constexpr auto kDeadlock = 1000ms;
 
-bool is_collective(const Pending& wait) { return wait.id.role <= Role::bucket; }
-
 bool contains(const std::vector<int>& ranks, int rank) {
   return std::ranges::find(ranks, rank) != ranks.end();
 }
@@ -39,30 +37,6 @@ std::vector<Witness> all_waits(const Snapshot& snapshot) {
     }
   }
   return waits;
-}
-
-/// The ranks that could be the other end of a send or receive.
-std::vector<int> partners(const Witness& witness) {
-  const Pending& wait = *witness.wait;
-  std::vector<int> ranks = wait.id.peer < 0 ? wait.ranks : std::vector{wait.id.peer};
-  if (wait.id.peer < 0) {
-    std::erase(ranks, witness.rank);
-  }
-  return ranks;
-}
-
-bool is_under_way(const Snapshot& snapshot, int sender, const Witness& witness) {
-  const Status& status = snapshot.statuses[sender];
-  return witness.wait->id.role == Role::receive && status.presence <= Presence::left &&
-         status.tally(witness.rank).sent > snapshot.statuses[witness.rank].tally(sender).received;
-}
-
-bool has_counterpart(const Status& partner, const Witness& witness) {
-  const CallId& call = witness.wait->id;
-  return std::ranges::any_of(partner.posted, [&](const CallId& other) {
-    return other.stream == call.stream && other.tag == call.tag && other.role != call.role &&
-           (other.peer == witness.rank || other.peer < 0);
-  });
 }
 
 std::optional<Finding> find_mismatch(const Snapshot& snapshot, const std::vector<Witness>& waits) {
@@ -188,21 +162,6 @@ std::optional<Finding> find_timeout(const Snapshot& snapshot, const std::vector<
 }
 
 }  // namespace
-
-std::vector<int> awaited(const Snapshot& snapshot, const Witness& witness) {
-  const Pending& wait = *witness.wait;
-  std::vector<int> ranks = is_collective(wait) ? wait.ranks : partners(witness);
-  const auto has_called = [&](int rank) {
-    const Status& status = snapshot.statuses[rank];
-    return is_collective(wait)
-               ? status.stream(wait.id.stream).issued >= wait.id.number
-               : has_counterpart(status, witness) || is_under_way(snapshot, rank, witness);
-  };
-  if (std::erase_if(ranks, has_called) != 0 && !is_collective(wait)) {
-    ranks.clear();  // one partner is enough
-  }
-  return ranks;
-}
 
 std::optional<Finding> diagnose(const Snapshot& snapshot) {
   const std::vector<Witness> waits = all_waits(snapshot);

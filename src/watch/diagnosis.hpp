@@ -3,24 +3,11 @@
 
 #include <chrono>
 #include <optional>
-#include <string>
 #include <vector>
 
-#include "watch/status.hpp"
+#include "watch/snapshot.hpp"
 
 namespace lockstep::watch {
-
-struct Snapshot {
-  const std::vector<Member>& members;
-  std::vector<Status> statuses;  // by rank, and not all taken at the same instant
-  int host;                      // the one that is looking
-};
-
-/// One rank's wait.
-struct Witness {
-  int rank;
-  const Pending* wait;
-};
 
 /// A suspicion. It is true once it has lasted for `patience` with the same witnesses, each of
 /// which has meanwhile looked again and found that it must still wait.
@@ -31,8 +18,5 @@ struct Finding {
 };
 
 std::optional<Finding> diagnose(const Snapshot& snapshot);
-
-/// The ranks that a wait needs a call from, and that have not made it.
-std::vector<int> awaited(const Snapshot& snapshot, const Witness& witness);
 
 }  // namespace lockstep::watch

@@ -1,6 +1,7 @@
 // Hashes that are equal on all ranks.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <ranges>
 #include <string_view>
@@ -8,7 +9,7 @@
 
 namespace lockstep::watch {
 
-/// Hashes integers, enums, strings, and ranges of those.
+/// Hashes numbers, enums, strings, and ranges of those.
 class Hash {
  public:
   template <typename... Values>
@@ -34,6 +35,8 @@ class Hash {
       for (const auto& element : value) {
         mix(element);
       }
+    } else if constexpr (std::is_floating_point_v<T>) {
+      mix(std::bit_cast<uint64_t>(static_cast<double>(value)));
     } else {
       // Both steps can be undone, so a change in any one value changes the hash.
       value_ = (value_ ^ static_cast<uint64_t>(value)) * 0x9e3779b97f4a7c15;

@@ -2,12 +2,11 @@
 // One rank per host does this, and only while some rank of the host is waiting.
 #pragma once
 
-#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "shm/doorbell.hpp"
+#include "shm/time.hpp"
 #include "watch/board.hpp"
 #include "watch/courier.hpp"
 #include "watch/diagnosis.hpp"

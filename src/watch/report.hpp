@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "watch/diagnosis.hpp"
+#include "watch/snapshot.hpp"
 
 namespace lockstep::watch {
 

@@ -13,7 +13,7 @@ namespace lockstep::watch {
 /// A string literal, hashed by the compiler so that comparing signatures costs nothing.
 struct Word {
   constexpr Word() = default;
-  consteval Word(const char* literal) : text(literal) {  // NOLINT(google-explicit-constructor)
+  consteval Word(const char* literal) : text(literal) {
     for (const char letter : text) {
       hash = hash * 131 + static_cast<unsigned char>(letter);
     }
@@ -29,9 +29,9 @@ struct Signature {
   int64_t count = -1;            // elements, if the call has one size
   std::vector<int64_t> sizes{};  // elements, if it has several
   Word reduce_op{};
-  Word role{};  // what `rank` is to the call: "src" or "dst"
+  Word role{};  // what `rank` is to the call: "src" or "dst". Only shown.
   int rank = -1;
-  int tag = 0;
+  int tag = 0;          // only shown: it is what pairs a send with its receive
   uint64_t detail = 0;  // a hash of anything else that must be equal
 
   /// For calls that the user did not spell out. Shown in place of the above, and not compared.

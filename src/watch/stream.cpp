@@ -5,7 +5,7 @@
 namespace lockstep::watch {
 namespace {
 
-/// A wait on a stream that was closed longer ago than this many is found as a deadlock instead.
+/// Only this many closed streams are remembered. A wait on an older one is found as a deadlock.
 constexpr size_t kRemembered = 512;
 
 }  // namespace

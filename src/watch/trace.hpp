@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shm/doorbell.hpp"
+#include "shm/time.hpp"
 
 namespace lockstep::watch::trace {
 

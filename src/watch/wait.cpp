@@ -1,7 +1,10 @@
 #include "watch/wait.hpp"
 
+#include <thread>
+
 #include "watch/census.hpp"
 #include "watch/language.hpp"
+#include "watch/text.hpp"
 
 namespace lockstep::watch {
 
@@ -37,8 +40,28 @@ void Wait::end() {
   }
 }
 
+// A handler of Ctrl-C runs on top of the wait, which therefore cannot end before it.
+void Wait::check_interrupt(bool awaits_own_call) const {
+  thread_local const Wait* interrupted = nullptr;
+  if (interrupted != nullptr && awaits_own_call && &interrupted->stream_ == &stream_) {
+    raise({Fault::deadlock,
+           concat("a handler of Ctrl-C has interrupted ", interrupted->signature_.describe(),
+                  ", and its own ", signature_.describe(), " at ", language().call_site(),
+                  " cannot begin before that has ended.\nOnly set a flag in the handler, and have "
+                  "the ranks agree on it between steps.")});
+  }
+  const Wait* outer = std::exchange(interrupted, this);
+  try {
+    language().check_interrupt();
+  } catch (...) {
+    interrupted = outer;
+    throw;
+  }
+  interrupted = outer;
+}
+
 void Wait::waiting_for(std::span<const int> ranks) {
-  language().check_interrupt();
+  check_interrupt(ranks.empty());
   stream_.check();
   Pending& pending = enter();
   const std::chrono::duration<double> waited = Clock::now() - start_;

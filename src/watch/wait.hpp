@@ -47,6 +47,7 @@ class Wait final : public shm::Call {
  private:
   Pending& enter();
   void end();
+  void check_interrupt(bool awaits_own_call) const;
   template <typename Mark>
   [[noreturn]] void await_verdict(std::span<const int> ranks, Mark mark);
 

@@ -39,13 +39,15 @@ Watch::Watch(std::vector<Member> members, int rank, std::shared_ptr<shm::Arena> 
   changed_.wait(lock, [this] { return seated_; });
 }
 
-Watch::~Watch() {
+void Watch::stop() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_all();
-  thread_.join();
+  if (thread_.joinable()) {
+    thread_.join();
+  }
 }
 
 Status Watch::status() {

@@ -26,7 +26,7 @@ class Watch {
   Watch(std::vector<Member> members, int rank, std::shared_ptr<shm::Arena> arena, Courier* courier);
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  ~Watch() { stop(); }
 
   const std::vector<Member>& members() const { return members_; }
   int rank() const { return rank_; }
@@ -48,6 +48,8 @@ class Watch {
 
   /// Ends this rank's waits and tells the others that it has gone.
   void leave();
+  /// Ends the thread, after which the courier gets no more ticks.
+  void stop();
 
   void deliver(int from, Message message);
 

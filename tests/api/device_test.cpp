@@ -1,5 +1,6 @@
 #include "device.hpp"
 
+#include <numeric>
 #include <thread>
 
 #include "job.hpp"
@@ -121,6 +122,31 @@ TEST_P(OnDevice, OneWrongElementIsFoundWithin100Rounds) {
   });
 }
 
+TEST_P(OnDevice, ABufferThatIsHeldCatchesUpWhenItIsAskedFor) {
+  on_every_rank([](const Group& world, int) {
+    device::install();
+    with_engine(world);
+    Twins twins;
+    const torch::Tensor held = twins.model->buffers()[0];
+    EXPECT_EQ(twins.train(1), 0);
+    twins.parallel.verify(true);
+    EXPECT_TRUE(held.cpu().eq(1).all().item<bool>());
+  });
+}
+
+TEST_P(OnDevice, AGroupThatIsDroppedLetsItsCallsFinish) {
+  on_every_rank([](const Group& world, int) {
+    device::install();
+    std::vector<int> ranks(world.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::optional<Group> group = new_group(ranks);
+    const auto engine = with_engine(*group);
+    group->all_reduce(torch::ones(1).to(kDevice));
+    group.reset();
+    EXPECT_EQ(engine->ending, "shutdown");
+  });
+}
+
 TEST_P(OnDevice, AFailureAbortsTheEngine) {
   on_every_rank([](const Group& world, int rank) {
     device::install();
@@ -138,7 +164,11 @@ TEST_P(OnDevice, AProcessThatWaitsForAStuckDeviceEndsAndSaysWhy) {
         device::install();
         with_engine(world)->stuck = true;
         world.all_reduce(torch::ones(1).to(kDevice));
-        std::this_thread::sleep_for(std::chrono::seconds(rank == 1 ? 1 : 30));
+        store()->add("called", 1);
+        while (rank == 1 && store()->add("called", 0) < world.size()) {
+          std::this_thread::yield();
+        }
+        std::this_thread::sleep_for(std::chrono::seconds(rank == 1 ? 0 : 30));
         _exit(rank == 1 ? 1 : 2);
       },
       1);

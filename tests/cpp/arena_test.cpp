@@ -94,26 +94,29 @@ TEST(Board, SeesADeathAlthoughAForkedChildLivesOn) {
   const auto arena = watch::Board::create_arena({{0, 0, 1, "here"}});
   const watch::Board board(arena);
   std::array<int, 2> keep_alive{};
+  std::array<int, 2> ready{};
   ASSERT_EQ(pipe(keep_alive.data()), 0);
+  ASSERT_EQ(pipe(ready.data()), 0);
   const pid_t rank = fork_with(*arena, [&](const auto& own) {
     close(keep_alive[1]);
     watch::Board theirs(own);
     theirs.occupy(0);
     if (fork() != 0) {
-      theirs.publish(0, {});
+      EXPECT_EQ(write(ready[1], "", 1), 1);
     }
     char byte = 0;
     EXPECT_EQ(read(keep_alive[0], &byte, 1), 0);
     _exit(0);
   });
-  while (board.read(0).presence != Presence::running) {
-    std::this_thread::yield();
-  }
+  char byte = 0;
+  ASSERT_EQ(read(ready[0], &byte, 1), 1);
+  EXPECT_FALSE(board.read(0).gone());
   kill(rank, SIGKILL);
   waitpid(rank, nullptr, 0);
   EXPECT_EQ(board.read(0).presence, Presence::dead);
-  close(keep_alive[0]);
-  close(keep_alive[1]);
+  for (const int descriptor : {keep_alive[0], keep_alive[1], ready[0], ready[1]}) {
+    close(descriptor);
+  }
 }
 
 TEST(Board, AStatusIsNeverReadHalfWritten) {

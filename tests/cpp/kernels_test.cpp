@@ -25,7 +25,7 @@ std::vector<T> reduce(const std::vector<std::vector<T>>& inputs, Dtype dtype, Re
   for (int set = 0; set <= static_cast<int>(best_instruction_set()); ++set) {
     std::vector<T>& result = results.emplace_back(inputs[0].size());
     Reduction(dtype, op, divisor, static_cast<InstructionSet>(set))(
-        reinterpret_cast<std::byte*>(result.data()), sources, 0, result.size() * sizeof(T));
+        reinterpret_cast<std::byte*>(result.data()), sources, result.size() * sizeof(T));
     EXPECT_TRUE(
         std::ranges::equal(std::as_bytes(std::span(result)), std::as_bytes(std::span(results[0]))))
         << "instruction set " << set;

@@ -1,6 +1,8 @@
 """Running the `lockstep` command and other launchers, as a user would."""
 
+import contextlib
 import os
+import random
 import re
 import socket
 import subprocess
@@ -66,13 +68,22 @@ def assert_trained(results, size):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+    """Below the ports that the kernel hands out, so that nobody takes it before it is used."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    for port in random.SystemRandom().sample(range(500), 500):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 10_000 + 500 * worker + port))
+            return str(probe.getsockname()[1])
+    raise OSError("no free port")
+
+
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return state_of(pid) != "Z"
     except OSError:
         return False
 

@@ -20,7 +20,9 @@ import torch
 import torch.distributed as dist
 
 import lockstep
-from lockstep import _backend, _start, _torch
+from lockstep import _backend, _torch
+from lockstep_cli import status
+from lockstep_cli.store import serve
 
 
 @dataclass
@@ -31,6 +33,28 @@ class Outcome:
     traceback: str = ""
     time: float = 0
     pid: int = 0
+
+
+#: For ranks that have to meet without Lockstep. Make these before the ranks.
+Event, Barrier = (getattr(multiprocessing.get_context("fork"), n) for n in ("Event", "Barrier"))
+
+
+def await_waiting(*pids):
+    """Returns when each of these ranks has been seen waiting in a call."""
+    left = set(pids)
+    while left:
+        time.sleep(0.01)
+        rows = [row for board in status._read_boards().values() for row in board]
+        left -= {row["pid"] for row in rows if row["waiting"]}
+
+
+def all_pids():
+    dist.all_gather_object(pids := [None] * dist.get_world_size(), os.getpid())
+    return pids
+
+
+def usual_silence(_rank):
+    del os.environ["LOCKSTEP_SILENCE_SECONDS"]
 
 
 def offer_gloo(identify=None, exclusive=True, group=None):
@@ -46,7 +70,7 @@ def _rank_main(body, rank, layout, listener, pipe, backend, timeout, before):
         port = listener.getsockname()[1]
         if before:
             before(rank)
-        store = _start.serve_store(listener) if rank == 0 else dist.TCPStore("127.0.0.1", port)
+        store = serve(listener) if rank == 0 else dist.TCPStore("127.0.0.1", port)
         torch.manual_seed(rank)
         if backend:
             options = {

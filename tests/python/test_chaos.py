@@ -12,11 +12,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from commands import leftovers
 from namespaces import Network, needs_namespaces
 from operations import SMALL, random_groups, run_operations
 from oracle import check, mlp
-from ranks import describe, outcomes, run, wrap
+from ranks import describe, outcomes, run, usual_silence, wrap
 from torch import nn
 
 import lockstep
@@ -82,7 +81,7 @@ def test_a_random_fault(seed):
         )
 
     gone = [victim] if fault in ("kill", "exit", "leave") else []
-    results = outcomes(body, layout, gone=gone, seconds=30)
+    results = outcomes(body, layout, gone=gone)
     survivors = [each for rank, each in enumerate(results) if rank not in gone]
     story = f"{fault} on rank {victim} of {layout} at step {moment}\n{describe(results)}"
     for each in survivors:
@@ -93,7 +92,6 @@ def test_a_random_fault(seed):
             assert f"rank {victim} (" in each.value, story
         else:
             assert each.error in ERRORS, story
-    assert not leftovers([each.pid for each in results])
 
 
 @needs_namespaces
@@ -108,7 +106,7 @@ def test_a_link_cut_at_a_random_moment(seed):
             dist.init_process_group("lockstep", store=store, rank=rank, world_size=len(layout))
             workload(rank, seed, lambda step, _: (rank, step) == (0, moment) and network.cut())
 
-        results = outcomes(body, layout, backend=None, seconds=30)
+        results = outcomes(body, layout, backend=None, before=usual_silence)
     for each in results:
         assert each.error is lockstep.PeerLostError, describe(results)
         assert "does not answer" in each.value

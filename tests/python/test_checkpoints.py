@@ -212,3 +212,18 @@ def test_numpy_scalars_are_saved_as_numbers_and_nothing_unreadable_is_saved(tmp_
     with torch.serialization.safe_globals([collections.deque]), pytest.raises(CheckpointError):
         checkpointer.save(2)
     assert (checkpointer.load(), box.value) == (1, {"lr": [numpy.cos(1.0)]})
+
+
+@on("aa")
+def test_an_entry_that_refuses_its_state_on_one_rank_raises_on_all(rank, tmp_path):
+    Checkpointer(tmp_path, layer=torch.nn.Linear(2, 2)).save(1)
+    with pytest.raises(CheckpointError, match=r"(?s)rank 1 .*only some.*'layer'.*size mismatch"):
+        Checkpointer(tmp_path, layer=torch.nn.Linear(2, 2 + rank)).load()
+
+
+@on("a")
+def test_zero_is_refused_before_it_can_save_a_stale_state(rank, tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(TypeError, match="ShardedOptimizer in place of"):
+        Checkpointer(tmp_path, zero=ZeroRedundancyOptimizer(mlp().parameters(), torch.optim.Adam))

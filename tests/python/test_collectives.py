@@ -94,7 +94,7 @@ def test_more_than_2_to_the_31_elements_in_bounded_shared_memory(layout):
         assert (tensor[:-1].min(), tensor[:-1].max(), tensor[-1]) == (3, 3, 200)
         assert shared_bytes() < 4 << 20
 
-    run(body, layout)
+    run(body, layout, seconds=300)
 
 
 def shared_bytes():
@@ -197,6 +197,36 @@ def test_many_receives_of_both_kinds_are_matched_in_order(rank):
     for work in reversed(works):
         work.wait()
     assert [tensor.unique().item() for tensor in tensors] == list(range(300))
+
+
+@on("aa", "ab", "abc")
+@pytest.mark.parametrize("count", [3, 200_000])
+def test_inputs_may_overlap_outputs_in_any_way(rank, count):
+    ranks, last = size(), size() - 1
+    uneven = [
+        [(1 + to + 2 * sender) * count // 9 for to in range(ranks)] for sender in range(ranks)
+    ]
+    sent, received = uneven[rank], [each[rank] for each in uneven]
+
+    def rows(memory, shift=0):
+        return list(memory[shift:][: ranks * count].chunk(ranks))
+
+    calls = [
+        lambda a, b: dist.all_gather(rows(a), b[:count]),
+        lambda a, b: dist.all_gather_into_tensor(a[: ranks * count], b[1:][:count]),
+        lambda a, b: dist.reduce_scatter(a[count // 2 :][:count], rows(b)),
+        lambda a, b: dist.reduce_scatter_tensor(a[count // 2 :][:count], b[: ranks * count]),
+        lambda a, b: dist.gather(b[:count], rows(a, 1) if rank == last else None, last),
+        lambda a, b: dist.scatter(a[1:][:count], rows(b) if rank == last else None, last),
+        lambda a, b: dist.all_to_all(rows(a)[::-1], rows(b)),
+        lambda a, b: dist.all_to_all_single(a[: sum(received)], b[: sum(sent)], received, sent),
+    ]
+    for number, call in enumerate(calls):
+        memory = torch.randn((2 * ranks + 1) * count)
+        expected = memory.clone()
+        call(expected, memory.clone())
+        call(memory, memory)
+        assert memory.equal(expected), number
 
 
 @on("aa", "ab", "abc")

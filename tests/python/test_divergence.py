@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import mlp, one_pass
-from ranks import on, report_of, wrap
+from ranks import all_pids, await_waiting, on, report_of, wrap
 from test_errors import assert_says, layouts, pairs
 from torch import nn
 
@@ -121,8 +121,11 @@ def test_stats(rank):
     model = wrap(module)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with torch.profiler.profile() as profile:
+        pids = all_pids()
         for _ in range(3):
-            time.sleep(0.3 * (rank == 1))
+            if rank == 1:
+                await_waiting(pids[0], pids[2])
+                time.sleep(0.3)
             model(torch.ones(1, 5)).sum().backward()
             optimizer.step()
     assert [event.name for event in profile.events()].count("lockstep:round") == 3
@@ -132,4 +135,12 @@ def test_stats(rank):
     assert_says(str(stats), r"rounds +3\n", r"unused parameters +spare\\x1b\[31m")
     if rank != 1:
         assert max(stats.waiting_for, key=stats.waiting_for.get) == 1
-        assert_says(str(stats), r"for rank 1 +\d\.\d+ s")
+        assert_says(str(stats), r"for rank 1 +\d+\.\d+ s")
+
+
+@on("aa")
+def test_verify_shows_in_the_stats(rank):
+    model = wrap(mlp())
+    model(torch.ones(1, 5)).sum().backward()
+    lockstep.verify(model)
+    assert model.stats().verified_round == 1

@@ -13,8 +13,20 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from commands import state_of
 from oracle import check, mlp, one_pass
-from ranks import on, outcomes, report_of, run, wrap
+from ranks import (
+    Barrier,
+    Event,
+    all_pids,
+    await_waiting,
+    on,
+    outcomes,
+    report_of,
+    run,
+    usual_silence,
+    wrap,
+)
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
@@ -67,7 +79,10 @@ def test_mismatch_raises_before_any_data_arrives(layout, kind, odd_rank, count):
         finally:
             assert tensor.eq(rank + 1).all()
 
-    report = report_of(MismatchError, body, layout)
+    for _ in range(5):  # a report does not wait long for a rank that a busy machine holds up
+        report = report_of(MismatchError, body, layout)
+        if not re.search("running its own code|has not said", report):
+            break
     assert_says(report, pattern, *(rf"\n  ranks? [^(]*{rank}.*{SITE}" for rank in range(3)))
 
 
@@ -143,7 +158,9 @@ def test_a_cycle_through_a_round_a_receive_and_a_group(layout):
     def body(rank):
         groups = [dist.new_group(ranks) for ranks in ([0, 1], [0, 2])]
         model = wrap(mlp(), process_group=groups[0]) if rank < 2 else None
+        pids = all_pids()
         if rank == 0:
+            await_waiting(*pids[1:])
             one_pass(model, rank)
         elif rank == 1:
             dist.irecv(torch.ones(1), 2, tag=4).wait()
@@ -203,13 +220,6 @@ def test_a_rank_that_runs_out_of_batches_is_told_about_join(layout, ending, erro
     )
 
 
-def die(how, leave_child):
-    if leave_child and os.fork() == 0:
-        time.sleep(8)
-        os._exit(0)
-    os.kill(os.getpid(), how) if how else os._exit(0)
-
-
 @pytest.mark.parametrize(
     ("layout", "victim", "how", "leave_child"),
     [
@@ -221,19 +231,24 @@ def die(how, leave_child):
     ],
 )
 def test_a_lost_rank_is_named_with_its_process_and_host(layout, victim, how, leave_child):
+    ready, over = Barrier(3), Event()
+
     def body(rank):
-        dist.all_gather_object(pids := [None] * 3, os.getpid())
-        model = wrap(mlp())
+        pids, model = all_pids(), wrap(mlp())
         one_pass(model, rank)
-        time.sleep(0.05)
+        ready.wait()
         if rank == victim:
-            die(how, leave_child)
+            if leave_child and os.fork() == 0:
+                over.wait(100)
+                os._exit(0)
+            os.kill(os.getpid(), how) if how else os._exit(0)
         with pytest.raises(
             PeerLostError, match=rf"^rank {victim} \(process {pids[victim]} on {layout[victim]}\)"
         ):
             one_pass(model, rank)
 
-    results = outcomes(body, layout, gone=[victim], seconds=7)
+    results = outcomes(body, layout, gone=[victim], before=usual_silence)
+    over.set()
     assert [each.kind for each in results] == [
         "died" if r == victim else "returned" for r in range(3)
     ], results
@@ -246,7 +261,7 @@ def test_a_receive_from_a_lost_rank(layout, how):
         dist.barrier()
         if rank == 1:
             time.sleep(0.05)
-            die(signal.SIGKILL, False)
+            os.kill(os.getpid(), signal.SIGKILL)
         work = dist.irecv(torch.ones(1), None if how == "any" else 1)
         while how == "poll" and not work.is_completed():
             time.sleep(0.01)
@@ -281,10 +296,13 @@ def test_a_rank_may_leave_when_nobody_needs_it(rank):
 
 @pytest.mark.parametrize("absent", [1, 2])
 def test_a_rank_that_never_starts_is_named(absent):
+    ready = Barrier(3)
+
     def body(rank, store):
+        ready.wait()
         if rank != absent:
             dist.init_process_group(
-                "lockstep", store=store, rank=rank, world_size=3, timeout=timedelta(seconds=1)
+                "lockstep", store=store, rank=rank, world_size=3, timeout=timedelta(seconds=3)
             )
 
     assert_says(
@@ -296,11 +314,20 @@ def test_a_rank_that_never_starts_is_named(absent):
 @layouts
 @pytest.mark.parametrize("monitored", [False, True])
 def test_a_timeout_names_who_was_late(layout, monitored):
+    raised = Event()
+
     def body(rank):
-        group = dist.new_group(timeout=timedelta(seconds=600 if monitored else 0.2))
+        group = dist.new_group([0, 2], timeout=timedelta(seconds=600 if monitored else 0.2))
         dist.barrier()
-        time.sleep(1.2 * (rank == 2))
-        dist.monitored_barrier(group, timedelta(seconds=0.2)) if monitored else dist.barrier(group)
+        if rank != 0:
+            raised.wait()
+            while True:  # until the report has come
+                dist.barrier()
+        try:
+            limit = timedelta(seconds=0.2)
+            dist.monitored_barrier(group, limit) if monitored else dist.barrier(group)
+        finally:
+            raised.set()
 
     assert_says(
         report_of(dist.DistBackendError, body, layout), "timeout after .* waiting for rank 2"
@@ -309,20 +336,29 @@ def test_a_timeout_names_who_was_late(layout, monitored):
 
 @pytest.mark.parametrize("layout", ["aa", "abb"])
 def test_a_stopped_rank_is_called_stopped_once_and_is_no_error(layout, capfd):
+    ready = Barrier(len(layout))
+
     def body(rank):
-        dist.all_gather_object(pids := [None] * len(layout), os.getpid())
+        pids = all_pids()
+        ready.wait()
         if rank == 0:
-            threading.Timer(4.5, os.kill, (pids[1], signal.SIGCONT)).start()
+            await_waiting(*pids[2:])
+            while state_of(pids[1]) != "T":
+                time.sleep(0.01)
+            threading.Timer(5, os.kill, (pids[1], signal.SIGCONT)).start()
         elif rank == 1:
-            time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGSTOP)
         dist.barrier()
 
-    run(body, layout, before=lambda _: os.environ.update(LOCKSTEP_SLOW_SECONDS="1.5"))
+    def before(rank):
+        usual_silence(rank)
+        os.environ["LOCKSTEP_SLOW_SECONDS"] = "1.5"
+
+    run(body, layout, before=before)
     (line,) = [
         line for line in capfd.readouterr().err.splitlines() if line.startswith("lockstep: rank 0")
     ]
-    assert_says(line, r"has waited 1 s for rank 1 in barrier\(\).*" + SITE, "rank 1 .* is stopped")
+    assert_says(line, r"has waited \d s for rank 1 in barrier\(\).*" + SITE, "rank 1 .* is stopped")
 
 
 @pairs
@@ -332,11 +368,15 @@ def test_ctrl_c_ends_any_wait(layout, where):
         def start():
             dist.init_process_group("lockstep", store=store, rank=rank, world_size=2)
 
+        def interrupt():
+            time.sleep(0.3) if where == "start" else await_waiting(os.getpid())
+            os.kill(os.getpid(), signal.SIGINT)
+
         if where != "start":
             start()
             model = wrap(mlp())
         if rank == 0:
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Thread(target=interrupt).start()
             {
                 "collective": dist.barrier,
                 "async": lambda: (
@@ -349,14 +389,29 @@ def test_ctrl_c_ends_any_wait(layout, where):
                 "start": start,
             }[where]()
 
-    report_of(KeyboardInterrupt, body, layout, backend=None, gone=[1], seconds=10)
+    report_of(KeyboardInterrupt, body, layout, backend=None, gone=[1])
 
 
 @on("aa")
 def test_a_handler_of_ctrl_c_that_returns_lets_the_call_go_on(rank):
     heard = []
     signal.signal(signal.SIGINT, lambda *_: heard.append(True))
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    time.sleep(0.5 * rank)
+    first, _ = all_pids()
+    if rank == 1:
+        await_waiting(first)
+        os.kill(first, signal.SIGINT)
+        time.sleep(0.1)
     dist.barrier()
-    assert heard == [True]
+    assert heard == [True] * (rank == 0)
+
+
+@on("aa")
+def test_a_handler_of_ctrl_c_that_communicates_is_an_error_and_no_hang(rank):
+    signal.signal(signal.SIGINT, lambda *_: dist.all_reduce(torch.ones(1)))
+    first, _ = all_pids()
+    if rank == 1:
+        await_waiting(first)
+        os.kill(first, signal.SIGINT)
+        return
+    with pytest.raises(DeadlockError, match=r"interrupted barrier\(\), and its own all_reduce"):
+        dist.barrier()

@@ -372,13 +372,14 @@ def test_a_deleted_wrapper_is_freed_and_lets_go_even_if_its_module_refers_to_it(
 
 
 @in_pairs
-def test_an_earlier_wrapper_takes_over_again_when_its_successor_is_gone(rank):
+@pytest.mark.parametrize("bypassed", [False, True])
+def test_an_earlier_wrapper_takes_over_again_when_its_successor_is_gone(rank, bypassed):
     module = mlp()
     old, new = wrap(module), wrap(module)
     check(old)
     assert (old.stats().rounds, new.stats().rounds) == (0, 3)
     del new
-    check(old)
+    check(module if bypassed else old)
 
 
 @on("aaa", "abc", "aaa+")

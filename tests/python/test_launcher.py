@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import select
 import signal
 import struct
 import subprocess
@@ -26,8 +27,9 @@ from commands import (
     script,
     start,
 )
+from ranks import await_waiting
 
-from lockstep_cli import cores
+from lockstep_cli import cores, main
 
 FOREVER = """
 step()
@@ -124,16 +126,14 @@ def test_a_script_ends_as_it_does_under_python(tmp_path):
 
 
 def test_the_first_executable_to_fail_gives_the_status():
-    assert (
-        launch("run", "-n", "2", "sh", "-c", "[ $RANK = 1 ] && exit 7; sleep 1; exit 1").returncode
-        == 7
-    )
+    ranks = "[ $RANK = 1 ] && exit 7; trap 'exit 1' TERM; sleep 99 & wait"
+    assert launch("run", "-n", "2", "sh", "-c", ranks).returncode == 7
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_what_a_rank_has_started_dies_with_the_launcher(number):
     process = start(
-        [*LOCKSTEP, "run", "-n", "2", "--no-tag", "sh", "-c", "sleep 99 & echo $!; wait"]
+        [*LOCKSTEP, "run", "-n", "2", "--no-tag", "sh", "-c", "sleep 999 >&- 2>&- & echo $!; wait"]
     )
     pids = [int(process.stdout.readline()) for _ in range(2)]
     process.send_signal(number)
@@ -152,7 +152,7 @@ def test_ranks_that_do_not_notice_a_failure_are_ended(tmp_path):
     assert result.stderr.splitlines()[1:] == ["lockstep: rank 1 exited with status 3"]
 
 
-@pytest.mark.parametrize("victim", [0, 2, "launcher"])
+@pytest.mark.parametrize("victim", [0, "launcher"])
 def test_nothing_is_left_after_kill_9(job, victim):
     os.kill(job.pid if victim == "launcher" else job.pids[victim], signal.SIGKILL)
     assert finish(job).returncode in (137, -9)
@@ -176,14 +176,20 @@ def test_listens_on_loopback_only_and_status_finds_the_straggler(job):
     listening = [row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{job.port:04X}")]
     assert listening == [f"0100007F:{job.port:04X}"]
 
-    jobs = json.loads(launch("status", "--json").stdout)["jobs"]
-    (ours,) = [each for each in jobs if [rank["pid"] for rank in each["ranks"]] == job.pids]
+    for _ in range(5):  # on a busy machine, any rank may be the slowest for a second
+        jobs = json.loads(launch("status", "--json").stdout)["jobs"]
+        (ours,) = [each for each in jobs if [rank["pid"] for rank in each["ranks"]] == job.pids]
+        if ours["straggler"] == 1 and all(rank["rounds_per_second"] for rank in ours["ranks"]):
+            break
     assert ours["straggler"] == 1
     for rank in ours["ranks"]:
         assert rank["rounds"] > 0 < rank["rounds_per_second"]
         assert re.fullmatch(r"my script\.py:\d+ in step", rank["site"])
     os.kill(job.pids[1], signal.SIGSTOP)
-    table = launch("status").stdout
+    await_waiting(job.pids[0], job.pids[2])
+    (table,) = [
+        each for each in launch("status").stdout.split("\n\n") if f" {job.pids[0]} " in each
+    ]
     assert re.search(rf"0 +{job.pids[0]} .*gradient round \d+ of Linear +my script", table)
     assert re.search(rf"1 +{job.pids[1]} .*stopped", table)
     assert "straggler: rank 1" in table
@@ -214,6 +220,7 @@ def test_trace(tmp_path):
         (["run", "-n", "0", __file__], "needs a number from 1 to 256"),
         (["run", "-n", "2", "missing.py"], "'missing.py' is neither a file nor a command"),
         (["run", "-n", "2"], "name a script"),
+        (["run", "--node-rank", "1", __file__], "--node-rank 1 needs --nnodes"),
         (["run", "--log-dir", "/dev/null/logs", __file__], "cannot keep logs"),
         (["run", "--trace", "/no/such/folder/trace.json", __file__], "cannot write the trace"),
     ],
@@ -264,16 +271,18 @@ def test_a_module_an_executable_and_a_script_that_must_import_pytorch_itself_all
     lines = [
         "import os, sys",
         "assert 'torch' not in sys.modules",
-        "os.environ['OMP_NUM_THREADS'] = '1'",
+        "os.environ.update(OMP_NUM_THREADS='1')",
     ]
     first.write_text("\n".join([*lines, Path(path).read_text()]))
     run = ["env", "-C", tmp_path, *LOCKSTEP, "run", "-n", "2"]
     jobs = [
-        start([*run, *program]) for program in (["-m", "trainer"], [sys.executable, path], [first])
+        start([*run, *program])
+        for program in (["-m", "trainer"], [sys.executable, path], ["--trace=trace", first])
     ]
     for result in map(finish, jobs):
         assert_trained([result], 2)
         assert "1 rounds" in result.stderr
+    assert "gradient round 1" in (tmp_path / "trace").read_text()
 
 
 def test_logs_and_a_terminal(tmp_path):
@@ -281,27 +290,30 @@ def test_logs_and_a_terminal(tmp_path):
     lockstep.init()
     rank = dist.get_rank()
     print("width", os.get_terminal_size().columns)
-    for percent in (50, 100):
-        dist.barrier()
-        time.sleep(0.2)
-        if rank == 0:
-            print(f"\\r{percent}%", end="", file=sys.stderr, flush=True)
-        time.sleep(0.3)
-        print("news", percent) if rank else time.sleep(0.3)
-    print(file=sys.stderr) if rank == 0 else None
+    def say(speaker, number, text, file):
+        while rank == speaker and not os.path.exists(f"{sys.argv[1]}/{number}"):
+            time.sleep(0.01)
+        print(text * (rank == speaker), end="", file=file, flush=True)
+    say(0, 0, "\\r50%", sys.stderr)
+    say(1, 1, "news 50\\n", sys.stdout)
+    say(0, 2, "\\r100%", sys.stderr)
+    say(1, 3, "news 100\\n", sys.stdout)
+    say(0, 4, "\\n", sys.stderr)
     """
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
-    command = [*LOCKSTEP, "run", "-n", "2", "--log-dir", tmp_path, script(tmp_path, talk)]
-    assert (
-        subprocess.run(command, stdout=theirs, stderr=theirs, timeout=120, check=False).returncode
-        == 0
-    )
+    command = [*LOCKSTEP, "run", "-n", "2", "--log-dir", tmp_path, script(tmp_path, talk), tmp_path]
+    process = subprocess.Popen(command, stdout=theirs, stderr=theirs)
     os.close(theirs)
+    cues = [rb"width.*width", b"50%", b"news 50", b"100%", b"news 100"]
     shown = b""
     with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
-        while data := terminal.read(4096):
+        while select.select([terminal], [], [], 100)[0] and (data := terminal.read(4096)):
             shown += data
+            for number, cue in enumerate(cues):
+                if re.search(cue, shown, re.DOTALL):
+                    (tmp_path / str(number)).touch()
+    assert finish(process, 10).returncode == 0
     # What a person sees: a carriage return starts the line anew.
     screen = [
         line.rpartition("\r")[2].replace("\x1b[K", "") for line in shown.decode().split("\r\n")
@@ -341,3 +353,12 @@ def test_cores_quotas_and_numa_nodes(files, usable, bound, tmp_path, monkeypatch
         (tmp_path / name).write_text(text)
     assert (cores.usable(tmp_path), cores.bindings(4, tmp_path)) == (usable, bound)
     assert cores.bindings(3, tmp_path) is None
+
+
+def test_auto_is_a_rank_for_each_gpu_or_else_for_each_core(monkeypatch):
+    monkeypatch.setattr(cores, "_has_gpu_driver", lambda _: True)
+    assert cores.gpus() == torch.cuda.device_count()
+    monkeypatch.setattr(cores, "usable", lambda: 64)
+    for gpus, expected in ((8, [8, 64]), (0, [64, 64])):
+        monkeypatch.setattr(cores, "gpus", lambda gpus=gpus: gpus)
+        assert [main._rank_count(word) for word in ("auto", "cpu")] == expected

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from commands import TRAINING, launch, script
 from oracle import assert_same_everywhere, check, data, mlp, one_pass
 from ranks import on
 from test_gradients import everywhere, in_pairs, wrap
@@ -102,3 +103,8 @@ def test_torch_compile(rank, outside):
     # Between hosts the graph is cut, so that the first gradients can leave before the last exist.
     assert (len(graphs) > 1) == (model.stats().early_bytes > 0) == model._spans_hosts
     assert graphs
+
+
+def test_a_step_does_not_import_the_compiler(tmp_path):
+    body = "step(); sys.exit('torch._dynamo' in sys.modules)"
+    assert launch("run", script(tmp_path, TRAINING, body)).returncode == 0

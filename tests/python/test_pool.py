@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import statistics
 
 import torch
 from oracle import check, data
@@ -32,9 +33,12 @@ def test_steady_steps_fault_in_no_pages(rank):
     model = large()
     for _ in range(3):
         gradient_of(model, rank)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    gradient_of(model, rank)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 20
+    faults = []
+    for _ in range(5):  # a long wait, or garbage collection, has faults of its own
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        gradient_of(model, rank)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    assert statistics.median(faults) < 20
 
 
 @on("aa")

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -53,7 +54,8 @@ def undisturbed(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(KILLS // KILLS_PER_JOB))
 def test_a_job_that_is_killed_ends_with_the_same_bits(tmp_path, undisturbed, seed):
-    job = start([*LOCKSTEP, "run", "-n", "2", f"--max-restarts={KILLS_PER_JOB}", JOB, tmp_path])
+    command = [*LOCKSTEP, "run", "-n", "2", f"--max-restarts={KILLS_PER_JOB}", JOB, tmp_path]
+    job = start(command, FAULTS=str(KILLS_PER_JOB))
     draw = random.Random(seed)
     for restarts in range(KILLS_PER_JOB):
         kill_after_restart(tmp_path, restarts, draw)
@@ -65,17 +67,18 @@ def test_a_job_that_is_killed_ends_with_the_same_bits(tmp_path, undisturbed, see
     assert not leftovers({step[-1] for rank in (0, 1) for step in steps_of(tmp_path, rank)})
 
 
-@pytest.mark.parametrize("target", ["launcher", "one rank", "agent"])
+@pytest.mark.parametrize("target", ["launcher", "one rank", "agent", "shell"])
 def test_sigterm_stops_all_ranks_at_one_step_and_the_job_resumes(tmp_path, undisturbed, target):
     command = [*LOCKSTEP, "run", "-n", "2", "--max-restarts=3", JOB, tmp_path]
     agent = ["--local-ranks-filter=0,1"] if target == "agent" else []
-    job = start([*command[:2], *agent, *command[2:]])
+    shell = ["sh", "-c", '"$@"; true', "-", sys.executable] if target == "shell" else []
+    job = start([*command[:-2], *agent, *shell, *command[-2:]], FAULTS="1")
     *_, pid = await_step(tmp_path, lambda *_: True, rank=1)
     os.kill(pid if target == "one rank" else job.pid, signal.SIGTERM)
     result = finish(job)
     first, second = re.findall(r"stopped at \d+", result.stdout)
     assert first == second
-    assert agent or result.returncode == 0
+    assert agent or shell or result.returncode == 0
     assert ends(finish(start(command))) == undisturbed
     assert [step for _, _, step, _ in steps_of(tmp_path)] == list(range(1, 61))
 
@@ -139,3 +142,9 @@ def test_under_nohup_a_hangup_is_no_request_to_stop(tmp_path):
     body = "os.kill(os.getppid(), signal.SIGHUP); time.sleep(0.3); sys.exit(3)"
     result = finish(start(["nohup", *LOCKSTEP, "run", "--max-restarts=1", script(tmp_path, body)]))
     assert "restart 1 of 1" in result.stderr
+
+
+def test_a_rank_that_does_not_stop_is_killed_at_the_shutdown_timeout():
+    stubborn = "trap '' TERM; kill $PPID; sleep 999"
+    command = [*LOCKSTEP, "run", "--shutdown-timeout=1", "sh", "-c", stubborn]
+    assert finish(start(command), 25).returncode == 137

@@ -1,5 +1,6 @@
 """DistributedSampler: as stock's, and resuming where the loop was."""
 
+import copy
 import itertools
 import random
 
@@ -97,3 +98,10 @@ def test_loading_after_the_workers_have_started_is_an_error():
     sampler.load_state_dict({"epoch": 0, "position": 4, "size": 100, "seed": 0})
     with pytest.raises(RuntimeError, match="before iter"):
         next(batches)
+
+
+def test_a_copy_made_after_a_resumed_pass_gives_the_whole_next_epoch():
+    sampler = DistributedSampler(range(10), 1, 0)
+    sampler.load_state_dict({"epoch": 0, "position": 6, "size": 10, "seed": 0})
+    assert len(list(sampler)) == 4
+    assert list(copy.deepcopy(sampler)) == list(sampler)

@@ -273,3 +273,13 @@ def test_an_optimizer_that_writes_to_its_groups(rank):
     train(plain, whole)
     assert_equal(ours, plain)
     assert_equal(sharded, whole)
+
+
+@on("aaa")
+def test_a_model_that_has_moved_to_another_group_is_refused(rank):
+    alone = [dist.new_group([each]) for each in range(3)][rank]
+    model = wrap(nn.Linear(2, 2), process_group=alone)
+    optimizer = ShardedOptimizer(model, optim.SGD, lr=1)
+    model.process_group = dist.group.WORLD
+    with pytest.raises(RuntimeError, match="has moved to another group"):
+        optimizer.step()

@@ -76,7 +76,10 @@ def test_usage_stays_flat(rank, work):
     print(work.__name__, count, (memory, descriptors, threads), after)
     assert after[0] < memory + 3000
     assert after[1] == descriptors
-    assert after[2] <= threads + 2  # idle helpers stay for a while
+    deadline = time.monotonic() + 20  # idle helpers stay for a while
+    while len(os.listdir("/proc/self/task")) > threads + 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def test_strangers_on_the_socket_do_not_disturb_the_start():

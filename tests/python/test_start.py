@@ -137,7 +137,7 @@ def test_init_process_group_again_and_again_on_one_port():
             time.sleep(0.1 * (rank == late))  # meanwhile the other reaches the old server
             dist.destroy_process_group()
 
-    run(body, backend=None, seconds=20)
+    run(body, backend=None)
 
 
 @pytest.mark.parametrize("present", [0, 1])
@@ -149,7 +149,7 @@ def test_init_names_a_rank_that_never_starts(present, init):
         os.environ.update(
             RANK=str(present), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()
         )
-        init(timeout=timedelta(seconds=0.3))
+        init(timeout=timedelta(seconds=0.3 if present else 2))
 
     assert report_of(lockstep.PeerLostError, body, "a", backend=None).startswith(
         f"rank {1 - present} did not join"
@@ -208,3 +208,22 @@ def test_training_crosses_the_network_once_per_host():
             return (network.bytes_sent() - before) / (model.stats().bytes - averaged)
 
         assert all(0.85 < ratio < 1.1 for ratio in run(body, "aaaa", backend=None))
+
+
+@pytest.mark.parametrize("sizes", [(2, 4), (4, 2), (3, 3, 5)])
+def test_world_sizes_that_differ_are_named_on_all_ranks(sizes):
+    def body(rank, store):
+        dist.init_process_group("lockstep", store=store, rank=rank, world_size=sizes[rank])
+
+    report = report_of(lockstep.MismatchError, body, "a" * len(sizes), backend=None)
+    assert f"has a world size of {sizes[-1]}, but rank 0 has {sizes[0]}" in report
+
+
+def test_a_port_that_is_taken_is_named_with_the_cause():
+    def body(_rank, store):
+        os.environ.update(
+            RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port)
+        )
+        lockstep.init()
+
+    assert "Address already in use" in report_of(dist.DistBackendError, body, "a", backend=None)

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import lockstep
-from lockstep._text import table
+from _lockstep_autoload import ROLL
 
+from ..text import table
 from .collectives import SIZES, operations, time_call
 from .models import MODELS, USUAL
 from .steps import time_step
@@ -25,7 +26,7 @@ Results = dict[tuple[str, str | None], dict[str, Timing]]
 
 
 def main(options: argparse.Namespace) -> None:
-    del os.environ["LOCKSTEP_ROLL"]  # a summary of the rounds would mean nothing here
+    del os.environ[ROLL]  # a summary of the rounds would mean nothing here
     lockstep.init()
     calls = list(operations(8))
     if unknown := set(options.names) - {*calls, *MODELS}:
@@ -33,6 +34,8 @@ def main(options: argparse.Namespace) -> None:
             f"lockstep bench: cannot time {min(unknown)!r}.\n"
             f"Calls: {', '.join(calls)}\nModels: {', '.join(MODELS)}"
         )
+    if "ping_pong" in options.names and dist.get_world_size() < 2:
+        sys.exit("lockstep bench: ping_pong needs two ranks")
     names = options.names or ["all_reduce", *(model.__name__ for model in USUAL)]
     cases = [(name, size) for name in names for size in (SIZES if name in calls else [None])]
     gloo: Any = dist.new_group(backend="gloo")

@@ -1,6 +1,7 @@
 """Trains with everything that has a state, saves often, and prints a hash of the end.
 
 resumable.py FOLDER. Each step appends "TIME RESTARTS STEP PID" to FOLDER/rankN.
+Until it has been restarted FAULTS times, it waits for its fault rather than end.
 """
 
 import hashlib
@@ -43,6 +44,9 @@ while sampler.epoch < int(os.environ.get("EPOCHS", "6")):
         optimizer.step()
         step += 1
         stop = checkpointer.should_stop()
+        while not stop and step == 59 and int(restarts) < int(os.environ.get("FAULTS", "0")):
+            time.sleep(0.01)
+            stop = checkpointer.should_stop()
         os.write(log, f"{time.monotonic()} {restarts} {step} {os.getpid()}\n".encode())
         if step % 3 == 0 or stop:
             checkpointer.save(step)

@@ -1,4 +1,4 @@
-#include "replica/summary.hpp"
+#include "api/summary.hpp"
 
 #include <unistd.h>
 
@@ -8,6 +8,7 @@
 #include <iomanip>
 #include <mutex>
 
+#include "replica/totals.hpp"
 #include "watch/settings.hpp"
 #include "watch/text.hpp"
 
@@ -19,7 +20,6 @@ using Clock = std::chrono::steady_clock;
 
 struct Process {
   std::mutex mutex;
-  Stats totals;
   pid_t speaker = 0;  // a forked child inherits this, and is not the speaker
   Clock::time_point start;
 };
@@ -80,18 +80,6 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
   return out << text;
 }
 
-namespace replica {
-
-void count_round(Stats& stats, const Stats& round) {
-  const std::scoped_lock lock(process().mutex);
-  for (Stats* sum : {&stats, &process().totals}) {
-    ++sum->rounds;
-    sum->bytes += round.bytes;
-    sum->reducing_seconds += round.reducing_seconds;
-    sum->waiting_seconds += round.waiting_seconds;
-  }
-}
-
 // The roll is an anonymous file of an ancestor's: "NAME /proc/PID/fd/N".
 void note_use(int rank) {
   const std::string roll = watch::setting("LOCKSTEP_ROLL");
@@ -116,7 +104,7 @@ std::string take_summary() {
     return {};
   }
   const double seconds = std::chrono::duration<double>(Clock::now() - process().start).count();
-  const Stats& totals = process().totals;
+  const Stats totals = replica::totals();
   return concat(totals.rounds, " rounds, ", size(totals.bytes), " averaged, ",
                 fixed(100 * (totals.reducing_seconds + totals.waiting_seconds) / seconds, 1),
                 "% of ", fixed(seconds, 1), " s spent synchronising (",
@@ -124,5 +112,4 @@ std::string take_summary() {
                 fixed(totals.waiting_seconds, 2), " s waiting for other ranks)");
 }
 
-}  // namespace replica
 }  // namespace lockstep

@@ -1,13 +1,8 @@
-"""Text for terminals."""
+"""Tables for terminals."""
 
 from collections.abc import Sequence
 
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name from a user's code cannot act on a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+from lockstep._sites import printable
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
