@@ -31,7 +31,16 @@ ALL_REDUCE = [
     256 * MIB,
 ]
 LARGE = [64 * KIB, 300_000, MIB, 25 * MIB]
-OTHERS = ["broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all", "ping_pong"]
+OTHERS = [
+    "all_reduce_float16",
+    "all_reduce_bfloat16",
+    "broadcast",
+    "reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "ping_pong",
+]
 VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

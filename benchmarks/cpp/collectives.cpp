@@ -25,8 +25,12 @@ std::vector<Action> rivals_for(const std::string& call, const lockstep::Group& w
   void* in = own.data_ptr();
   void* out = other.data_ptr();
   MPI_Comm all = MPI_COMM_WORLD;
-  if (call == "all_reduce") {
-    return {[=] { world.all_reduce(own); },
+  if (call.starts_with("all_reduce")) {
+    // Standard MPI has no half precision, so it gets as many bytes of float32.
+    const at::Tensor typed = own.view(call.ends_with("bfloat16")  ? at::kBFloat16
+                                      : call.ends_with("float16") ? at::kHalf
+                                                                  : at::kFloat);
+    return {[=] { world.all_reduce(typed); },
             [=] { MPI_Allreduce(MPI_IN_PLACE, in, count, MPI_FLOAT, MPI_SUM, all); },
             [=] { MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, all); }};
   }

@@ -1,5 +1,5 @@
 // A training step with AdamW from C++: alone, with the usual workaround of one Gloo all-reduce for
-// each parameter, and on Lockstep.
+// each parameter, on Lockstep, and with its ShardedOptimizer.
 //
 //   lockstep run --no-tag -n 2 build/bench/steps [MODEL...]
 
@@ -98,6 +98,10 @@ void compare(const std::string& name, const lockstep::Group& world, c10d::Backen
   Trainer loop(name);
   Trainer ours(name);
   const lockstep::DistributedDataParallel parallel(ours.model);
+  Trainer sharded(name);
+  const lockstep::DistributedDataParallel dividing(sharded.model);
+  sharded.optimizer = std::make_unique<lockstep::ShardedOptimizer<torch::optim::AdamW>>(
+      dividing, sharded.model->parameters(), torch::optim::AdamWOptions(1e-5));
   const auto nothing = [] { return 0.0; };
   // Neither figure includes waiting for the other rank's backward.
   const auto by_loop = [&, parameters = loop.model->parameters()] {
@@ -118,12 +122,14 @@ void compare(const std::string& name, const lockstep::Group& world, c10d::Backen
   };
   const std::vector<double> sync =
       bench::race({loop.rival(by_loop, false), ours.rival(by_round, false)}, 3, 9);
-  const std::vector<double> step = bench::race(
-      {alone.rival(nothing, true), loop.rival(by_loop, true), ours.rival(nothing, true)}, 6, 15);
+  const std::vector<double> step =
+      bench::race({alone.rival(nothing, true), loop.rival(by_loop, true), ours.rival(nothing, true),
+                   sharded.rival(nothing, true)},
+                  8, 15);
   if (world.rank() == 0) {
-    std::printf("| %s | %.3g | %.3g | %.1f | %.3g | %.2f | %.2f |\n", name.c_str(), 1e3 * sync[0],
-                1e3 * sync[1], sync[0] / sync[1], 1e3 * step[0], step[1] / step[0],
-                step[2] / step[0]);
+    std::printf("| %s | %.3g | %.3g | %.1f | %.3g | %.2f | %.2f | %.2f |\n", name.c_str(),
+                1e3 * sync[0], 1e3 * sync[1], sync[0] / sync[1], 1e3 * step[0], step[1] / step[0],
+                step[2] / step[0], step[3] / step[0]);
     std::fflush(stdout);
   }
 }
@@ -140,7 +146,7 @@ int main(int count, char** arguments) {
   if (world.rank() == 0) {
     std::puts(
         "| Model | Loop, ms | Round, ms | Loop / round | Step alone, ms | With the loop | With "
-        "Lockstep |");
+        "Lockstep | Sharded |");
   }
   for (const std::string& name : names) {
     compare(name, world, *gloo);

@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import shutil
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +16,7 @@ import torch
 
 FORMAT = 1
 RANDOM = "random"
+_BLOCK = 1 << 20
 _MANIFEST = "checkpoint.json"
 _RETIRED = "deleting.json"
 _PARTIAL = ".lockstep-partial-"
@@ -48,17 +50,21 @@ class Manifest:
 class _Digest:
     """Hashes what torch.save writes. Keeps an error back, which torch.save would disguise."""
 
-    def __init__(self, file: IO[bytes] | None) -> None:
-        self.file, self.hash = file, hashlib.sha256()
+    def __init__(self, file: IO[bytes] | None, helper: Executor) -> None:
+        self.file, self.hash, self._helper = file, hashlib.sha256(), helper
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> None:
-        self.hash.update(data)
-        if self.file and not self.error:
-            try:
+        apart = self.file and len(data) >= _BLOCK
+        hashing = self._helper.submit(self.hash.update, data) if apart else self.hash.update(data)
+        try:
+            if self.file and not self.error:
                 self.file.write(data)
-            except OSError as error:
-                self.error = error
+        except OSError as error:
+            self.error = error
+        finally:
+            if hashing:  # before `data` is gone
+                hashing.result()
 
     def flush(self) -> None:
         pass
@@ -66,8 +72,11 @@ class _Digest:
 
 def digest(state: object, path: Path | None = None) -> str:
     """Of the state's file, which is safely on disk afterwards if there is a path."""
-    with path.open("xb") if path else contextlib.nullcontext() as file:
-        sink: Any = _Digest(file)
+    with (
+        path.open("xb") if path else contextlib.nullcontext() as file,
+        ThreadPoolExecutor(1) as helper,
+    ):
+        sink: Any = _Digest(file, helper)
         torch.save(state, sink)
         if sink.error:
             raise sink.error
@@ -85,14 +94,21 @@ def digest(state: object, path: Path | None = None) -> str:
 
 
 def read(folder: Path, file: str, manifest: Manifest) -> Any:
-    with (folder / file).open("rb") as stream:
-        found = hashlib.sha256()
-        while block := stream.read(1 << 20):
+    with ThreadPoolExecutor(1) as helper:
+        found = helper.submit(_sha256, folder / file)
+        try:
+            return torch.load(folder / file, map_location="cpu", weights_only=True)
+        finally:
+            if found.result() != manifest.sha256[file]:
+                raise OSError(f"{folder / file} is damaged")
+
+
+def _sha256(path: Path) -> str:
+    found = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(_BLOCK):
             found.update(block)
-        if found.hexdigest() != manifest.sha256[file]:
-            raise OSError(f"{folder / file} is damaged")
-        stream.seek(0)
-        return torch.load(stream, map_location="cpu", weights_only=True)
+    return found.hexdigest()
 
 
 def manifest_of(folder: Path) -> Manifest:

@@ -99,7 +99,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
       const std::scoped_lock lock(mutex_);
       schedule();
     }
-    doorbell_.ring();
+    doorbell_.ring_in_order();
   }
   /// Call while handling the exception.
   void abandon(const Signature& signature);

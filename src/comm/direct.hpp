@@ -7,19 +7,25 @@
 
 namespace lockstep::comm {
 
+struct Prepared {
+  at::ScalarType dtype;
+  c10d::ReduceOp::RedOpType op;
+  int ranks;
+  Reducer reducer;
+  Signature signature;
+};
+
+/// Inlined, the address would be looked up again at each use.
+[[gnu::noinline]] inline std::optional<Prepared>& last_prepared() {
+  thread_local std::optional<Prepared> storage;
+  return storage;
+}
+
 /// Pairs with the backend's all-reduce. Returns false, having done nothing, for a call that needs
 /// it.
 inline bool all_reduce_directly(Group& group, const at::Tensor& tensor,
                                 c10d::ReduceOp::RedOpType op) {
-  struct Prepared {
-    at::ScalarType dtype;
-    c10d::ReduceOp::RedOpType op;
-    int ranks;
-    Reducer reducer;
-    Signature signature;
-  };
-  thread_local std::optional<Prepared> storage;
-  std::optional<Prepared>& last = storage;
+  std::optional<Prepared>& last = last_prepared();
   const at::ScalarType dtype = tensor.scalar_type();
   const int ranks = group.circle().size();
   if (!is_flat(tensor) || group.engine_for(c10::kCPU) != nullptr) [[unlikely]] {

@@ -3,11 +3,17 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 #include <vector>
 
 namespace lockstep::shm {
+
+enum class Copy : uint8_t { cached, past_caches };
+
+/// Spares the processor reading the target first. The two must not overlap.
+void copy_past_caches(std::byte* target, const std::byte* source, size_t length);
 
 /// A view: it owns neither the memory nor the list of pieces.
 class Bytes {
@@ -80,17 +86,19 @@ class Bytes {
   void copy_to(std::byte* target) const {
     each([&](std::byte* data, size_t at, size_t length) { move(target + at, data, length); });
   }
-  void copy_from(const std::byte* source) const {
-    each([&](std::byte* data, size_t at, size_t length) { move(data, source + at, length); });
+  void copy_from(const std::byte* source, Copy how = Copy::cached) const {
+    each([&](std::byte* data, size_t at, size_t length) { move(data, source + at, length, how); });
   }
-  void copy_from(const Bytes& source) const {
-    source.each([&](std::byte* data, size_t at, size_t n) { slice(at, n).copy_from(data); });
+  void copy_from(const Bytes& source, Copy how = Copy::cached) const {
+    source.each([&](std::byte* data, size_t at, size_t n) { slice(at, n).copy_from(data, how); });
   }
 
  private:
-  static void move(std::byte* target, const std::byte* source, size_t length) {
+  static void move(std::byte* target, const std::byte* source, size_t length,
+                   Copy how = Copy::cached) {
     if (target != source) {
-      std::memmove(target, source, length);
+      how == Copy::cached ? void(std::memmove(target, source, length))
+                          : copy_past_caches(target, source, length);
     }
   }
 

@@ -30,7 +30,11 @@ class Doorbell {
   /// Call after making some waiter's condition true. No system call unless someone sleeps.
   void ring() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (sleepers_.load(std::memory_order_relaxed) != 0) {
+    ring_in_order();
+  }
+  /// The same without the fence, if a sequentially consistent write has made the condition true.
+  void ring_in_order() {
+    if (sleepers_ != 0) {
       wake();
     }
   }

@@ -23,6 +23,7 @@ struct Float16 {
   using Stored = uint16_t;
   using Wide = float;
 
+  // These give the bits that the processors' own conversions do.
   static constexpr uint32_t kRebias = (127 - 15) << 23;
 
   static float load(uint16_t bits) {
@@ -43,7 +44,7 @@ struct Float16 {
     const uint32_t normal = (rest - kRebias + 0xfff + ((rest >> 13) & 1)) >> 13;
     uint32_t result = rest < std::bit_cast<uint32_t>(0x1p-14F) ? subnormal : normal;
     result = rest >= std::bit_cast<uint32_t>(0x1p16F) ? 0x7c00 : result;
-    result = rest > 0x7f800000 ? 0x7e00 : result;
+    result = rest > 0x7f800000 ? 0x7e00 | ((rest >> 13) & 0x3ff) : result;
     return static_cast<uint16_t>(result | ((bits >> 16) & 0x8000));
   }
 };

@@ -8,6 +8,11 @@
 
 #include "shm/half.hpp"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
 namespace lockstep::shm {
 namespace {
 
@@ -40,13 +45,59 @@ T combine(T a, T b) {
   }
 }
 
+#ifdef __x86_64__
+/// float16 by the processor's own conversions, which compilers do not use in a loop by themselves.
+struct F16c : Float16 {
+  static constexpr size_t kLanes = 8;
+
+  [[gnu::target("f16c")]] static void load_lanes(const uint16_t* in, float* out) {
+    _mm256_storeu_ps(out, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in))));
+  }
+  [[gnu::target("f16c")]] static void store_lanes(const float* in, uint16_t* out) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(in), _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+#endif
+
+/// Reduces as many elements as fill whole vectors, and returns their number.
+template <typename Format, ReduceOp op, typename Finish>
+size_t reduce_lanes(uint16_t* out, Sources sources, size_t count, Finish finish) {
+  size_t done = 0;
+  for (; done + Format::kLanes <= count; done += Format::kLanes) {
+    std::array<float, Format::kLanes> sum;
+    std::array<float, Format::kLanes> next;
+    Format::load_lanes(reinterpret_cast<const uint16_t*>(sources[0]) + done, sum.data());
+    for (const std::byte* source : sources.subspan(1)) {
+      Format::load_lanes(reinterpret_cast<const uint16_t*>(source) + done, next.data());
+#pragma omp simd
+      for (size_t i = 0; i < sum.size(); ++i) {
+        sum[i] = combine<op>(sum[i], next[i]);
+      }
+    }
+#pragma omp simd
+    for (size_t i = 0; i < sum.size(); ++i) {
+      sum[i] = finish(sum[i]);
+    }
+    Format::store_lanes(sum.data(), out + done);
+  }
+  return done;
+}
+
 /// Two sources go straight to the target. More are summed in blocks that stay in the L1 cache.
 template <typename Format, ReduceOp op, typename Finish>
 void reduce_with(std::byte* target, Sources sources, size_t bytes, Finish finish) {
   using Stored = Format::Stored;
-  const size_t count = bytes / sizeof(Stored);
-  auto* out = reinterpret_cast<Stored*>(target);
-  const auto source = [&](size_t index) { return reinterpret_cast<const Stored*>(sources[index]); };
+  size_t done = 0;
+  if constexpr (requires { Format::kLanes; }) {
+    done = reduce_lanes<Format, op>(reinterpret_cast<Stored*>(target), sources,
+                                    bytes / sizeof(Stored), finish);
+  }
+  const size_t count = bytes / sizeof(Stored) - done;
+  auto* out = reinterpret_cast<Stored*>(target) + done;
+  const auto source = [&](size_t index) {
+    return reinterpret_cast<const Stored*>(sources[index]) + done;
+  };
   if (sources.size() == 2) {
     const Stored* a = source(0);
     const Stored* b = source(1);
@@ -99,12 +150,13 @@ template <Reduction::Kernel kernel, typename... Args>
 
 #ifdef __x86_64__
 template <Reduction::Kernel kernel, typename... Args>
-[[gnu::flatten, gnu::target("avx2")]] void on_avx2(Args... args) {
+[[gnu::flatten, gnu::target("avx2,f16c")]] void on_avx2(Args... args) {
   kernel(args...);
 }
 
 template <Reduction::Kernel kernel, typename... Args>
-[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] void on_avx512(Args... args) {
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,f16c")]] void on_avx512(
+    Args... args) {
   kernel(args...);
 }
 #endif
@@ -112,11 +164,12 @@ template <Reduction::Kernel kernel, typename... Args>
 template <typename Format, ReduceOp op>
 Reduction::Kernel compiled_for([[maybe_unused]] InstructionSet set) {
 #ifdef __x86_64__
+  using Native = std::conditional_t<std::is_same_v<Format, Float16>, F16c, Format>;
   if (set == InstructionSet::avx512) {
-    return on_avx512<reduce<Format, op>>;
+    return on_avx512<reduce<Native, op>>;
   }
   if (set == InstructionSet::avx2) {
-    return on_avx2<reduce<Format, op>>;
+    return on_avx2<reduce<Native, op>>;
   }
 #endif
   return on_baseline<reduce<Format, op>>;
@@ -170,6 +223,13 @@ Reduction::Kernel select(Dtype dtype, ReduceOp op, InstructionSet set) {
 
 InstructionSet best_instruction_set() {
 #ifdef __x86_64__
+  unsigned features = 0;
+  unsigned unused = 0;
+  static const bool f16c =
+      __get_cpuid(1, &unused, &unused, &features, &unused) != 0 && (features & bit_F16C) != 0;
+  if (!f16c) {
+    return InstructionSet::baseline;
+  }
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     return InstructionSet::avx512;

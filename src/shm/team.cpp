@@ -115,7 +115,7 @@ void Team::broadcast(Call& call, const Bytes& data, int root) {
     }
     step(call);
     if (rank() != root) {
-      chunk.copy_from(slot[root]);
+      chunk.copy_from(slot[root], copy_for(data.size()));
     }
     done += chunk.size();
   } while (done < data.size());
@@ -123,6 +123,7 @@ void Team::broadcast(Call& call, const Bytes& data, int root) {
 
 void Team::all_gather(Call& call, const Bytes& input, std::span<const Bytes> outputs) {
   const size_t longest = longest_of(outputs);
+  const Copy how = copy_for(longest * outputs.size());
   size_t done = 0;
   do {
     const size_t length = std::min(longest - done, sizes_.slot);
@@ -131,7 +132,8 @@ void Team::all_gather(Call& call, const Bytes& input, std::span<const Bytes> out
     step(call);
     for (int peer = 0; peer < size(); ++peer) {
       const Bytes output = outputs[peer].slice(done, length);
-      peer == rank() ? output.copy_from(input.slice(done, length)) : output.copy_from(slot[peer]);
+      peer == rank() ? output.copy_from(input.slice(done, length), how)
+                     : output.copy_from(slot[peer], how);
     }
     done += length;
   } while (done < longest);
@@ -235,11 +237,12 @@ void Team::reduce_scatter(Call& call, std::span<const Bytes> inputs, const Bytes
 
 void Team::all_to_all(Call& call, std::span<const Bytes> inputs, std::span<const Bytes> outputs,
                       const Traffic& traffic) {
+  const Copy how = copy_for(traffic.longest * outputs.size());
   deal(call, inputs, traffic.longest, [&](size_t done, size_t length, Slots slot, size_t mine) {
-    outputs[rank()].slice(done, length).copy_from(inputs[rank()].slice(done, length));
+    outputs[rank()].slice(done, length).copy_from(inputs[rank()].slice(done, length), how);
     for (int peer = 0; peer < size(); ++peer) {
       if (peer != rank()) {
-        outputs[peer].slice(done, length).copy_from(slot[peer] + mine);
+        outputs[peer].slice(done, length).copy_from(slot[peer] + mine, how);
       }
     }
   });

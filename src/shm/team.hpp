@@ -22,9 +22,10 @@ namespace lockstep::shm {
 
 /// Where the algorithms change. Tests shrink these to reach the boundaries.
 struct Sizes {
-  size_t small = size_t{4} << 10;   // a payload up to this needs no bulk slot
-  size_t whole = size_t{8} << 10;   // up to this, every rank reduces all the data itself
-  size_t slot = size_t{256} << 10;  // the most that a rank contributes to one step
+  size_t small = size_t{4} << 10;    // a payload up to this needs no bulk slot
+  size_t whole = size_t{8} << 10;    // up to this, every rank reduces all the data itself
+  size_t slot = size_t{256} << 10;   // the most that a rank contributes to one step
+  size_t cached = size_t{16} << 20;  // a larger result would not stay in the caches anyway
 
   static Sizes for_ranks(int ranks);
 };
@@ -76,6 +77,10 @@ class Team final : public Collectives {
   /// Takes the step: afterwards the other ranks' slots can be read, until the next one is taken.
   void step(Call& call);
   void prepare(bool bulk);
+  /// How to write a result of this size.
+  Copy copy_for(size_t bytes) const {
+    return bytes > sizes_.cached ? Copy::past_caches : Copy::cached;
+  }
 
   void all_reduce_whole(Call& call, const Bytes& input, const Bytes& output,
                         const Reduction& reduction);

@@ -103,7 +103,9 @@ std::shared_ptr<shm::Arena> Board::create_arena(const std::vector<Member>& membe
 }
 
 Board::Board(std::shared_ptr<shm::Arena> arena)
-    : arena_(std::move(arena)), head_(reinterpret_cast<Head*>(arena_->front())) {}
+    : arena_(std::move(arena)),
+      head_(reinterpret_cast<Head*>(arena_->front())),
+      failed_(&head_->failed) {}
 
 Board::Seat& Board::at(int seat) const { return reinterpret_cast<Seat*>(head_ + 1)[seat]; }
 
@@ -195,8 +197,6 @@ bool Board::fail(const Failure& failure) {
   head_->failed = true;
   return true;
 }
-
-bool Board::failed() const { return head_->failed.load(std::memory_order_acquire); }
 
 Failure Board::failure() const { return decode<Failure>(head_->failure.read()); }
 

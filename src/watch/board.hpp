@@ -2,6 +2,7 @@
 // job's failure if there is one.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -39,7 +40,7 @@ class Board {
 
   /// Only the first failure is kept. Returns whether this was it.
   bool fail(const Failure& failure);
-  bool failed() const;
+  bool failed() const { return failed_->load(std::memory_order_acquire); }
   Failure failure() const;
 
  private:
@@ -50,6 +51,7 @@ class Board {
 
   std::shared_ptr<shm::Arena> arena_;
   Head* head_;
+  const std::atomic<bool>* failed_;
 };
 
 }  // namespace lockstep::watch

@@ -38,7 +38,9 @@ struct Signature {
   std::string title{};
 
   uint64_t hash() const {
-    return Hash(operation.hash, dtype.hash, count, sizes, reduce_op.hash, rank, detail).value();
+    // Apart, so that the processor can work on all at once.
+    return Hash(operation.hash, dtype.hash).value() + 3 * Hash(count, reduce_op.hash).value() +
+           5 * Hash(rank, detail).value() + 7 * Hash(sizes).value();
   }
   /// Such as "all_reduce(float32[1], SUM)".
   std::string describe() const;

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <vector>
 
+#include "shm/bytes.hpp"
 #include "shm/half.hpp"
 
 namespace lockstep::shm {
@@ -99,6 +101,32 @@ TEST(Kernels, HalfPrecisionAccumulatesInFloat) {
             brain(258));
   EXPECT_EQ(reduce<uint16_t>({half(60000), half(60000)}, Dtype::float16, ReduceOp::sum, 2),
             half(60000));
+}
+
+TEST(Kernels, Float16HasTheSameBitsOnEveryInstructionSet) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::vector<uint16_t> every(0x10003);
+  std::iota(every.begin(), every.end(), 0);
+  std::vector<uint16_t> finite(every.size());
+  std::ranges::generate(finite, [&] { return random() & 0xfbff; });
+  for (const ReduceOp op : {ReduceOp::sum, ReduceOp::product, ReduceOp::min, ReduceOp::max}) {
+    reduce<uint16_t>({every, finite}, Dtype::float16, op);
+    reduce<uint16_t>({finite, every, finite}, Dtype::float16, op, 3);
+  }
+  EXPECT_EQ(reduce<uint16_t>({finite, finite}, Dtype::float16, ReduceOp::sum, 2), finite);
+}
+
+TEST(Bytes, ACopyPastTheCachesTakesAnyAlignment) {
+  std::vector<uint8_t> source(9000);
+  std::iota(source.begin(), source.end(), 1);
+  for (size_t offset = 0; offset < 130; ++offset) {
+    const size_t length = 4090 + 7 * offset;
+    std::vector<uint8_t> expected(source.size());
+    std::vector<uint8_t> target = expected;
+    std::copy_n(&source[3], length, &expected[offset]);
+    Bytes(&target[offset], length).copy_from(Bytes(&source[3], length), Copy::past_caches);
+    ASSERT_EQ(target, expected);
+  }
 }
 
 /// Every finite value comes back as it is, and what lies between two goes to the nearer or even
