@@ -55,8 +55,11 @@ class _Digest:
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> None:
-        apart = self.file and len(data) >= _BLOCK
-        hashing = self._helper.submit(self.hash.update, data) if apart else self.hash.update(data)
+        hashing = None
+        if self.file and len(data) >= _BLOCK:
+            hashing = self._helper.submit(self.hash.update, data)
+        else:
+            self.hash.update(data)
         try:
             if self.file and not self.error:
                 self.file.write(data)

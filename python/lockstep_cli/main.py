@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib import import_module
 from importlib.metadata import distribution, version
@@ -47,6 +48,12 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"needs a whole number that is not negative, not {text!r}")
     return int(text)
+
+
+def _host_count(text: str) -> str:
+    if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", text.strip()):
+        raise argparse.ArgumentTypeError(f"needs a number of hosts, or MIN:MAX, not {text!r}")
+    return text.strip()
 
 
 def _flag(parser: Any, name: str, *short: str, **options: Any) -> None:
@@ -96,7 +103,14 @@ def _add_run(run: argparse.ArgumentParser) -> None:
         "Several hosts, --redirects and --local-ranks-filter hand the job over to "
         "PyTorch's elastic agent. Otherwise these flags are not needed, and are ignored.",
     )
-    _flag(agent, "nnodes", default="1", metavar="N", help="the number of hosts, or MIN:MAX")
+    _flag(
+        agent,
+        "nnodes",
+        type=_host_count,
+        default="1",
+        metavar="N",
+        help="the number of hosts, or MIN:MAX",
+    )
     for name, meaning in AGENT_FLAGS.items():
         _flag(
             agent,
@@ -134,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs=0,
         help="print the CMAKE_PREFIX_PATH that finds Lockstep and its PyTorch",
     )
-    commands = parser.add_subparsers(dest="action", required=True)
+    commands = parser.add_subparsers(dest="action", metavar="COMMAND", required=True)
 
     summary = "start a program on several ranks"
     usage = "%(prog)s [options] PROGRAM [ARGS]"

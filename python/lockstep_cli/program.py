@@ -43,6 +43,8 @@ def find(command: list[str], *, module: bool, no_python: bool) -> Program:
     name, *args = command
     if module:
         return Program("module", name, args)
+    if os.path.isdir(name) and not no_python:  # as `python FOLDER` does
+        name = os.path.join(name, "__main__.py")
     runnable = os.path.isfile(name) and os.access(name, os.X_OK)
     if os.path.exists(name) and not no_python and (name.endswith(".py") or not runnable):
         return Program("script", name, args)

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -24,6 +25,7 @@ Ranks = list[dict[str, Any]]
 
 
 def main(options: argparse.Namespace) -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     live = sys.stdout.isatty() and not (options.json or options.once)
     before, then = _read_boards(), time.monotonic()
     while True:

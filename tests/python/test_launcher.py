@@ -219,6 +219,8 @@ def test_trace(tmp_path):
     [
         (["run", "-n", "0", __file__], "needs a number from 1 to 256"),
         (["run", "-n", "2", "missing.py"], "'missing.py' is neither a file nor a command"),
+        (["run", "--nnodes", "two", __file__], "needs a number of hosts"),
+        (["run", "/usr"], "'/usr/__main__.py' is neither"),
         (["run", "-n", "2"], "name a script"),
         (["run", "--node-rank", "1", __file__], "--node-rank 1 needs --nnodes"),
         (["run", "--log-dir", "/dev/null/logs", __file__], "cannot keep logs"),
@@ -362,3 +364,9 @@ def test_auto_is_a_rank_for_each_gpu_or_else_for_each_core(monkeypatch):
     for gpus, expected in ((8, [8, 64]), (0, [64, 64])):
         monkeypatch.setattr(cores, "gpus", lambda gpus=gpus: gpus)
         assert [main._rank_count(word) for word in ("auto", "cpu")] == expected
+
+
+def test_status_into_a_pipe_that_has_closed():
+    process = start([*LOCKSTEP, "status", "--json"])
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", -signal.SIGPIPE)
