@@ -14,7 +14,7 @@ def usable(root: Path = ROOT) -> int:
     """The physical cores that this process may run on, and no more than its container's quota."""
     cpus = root / "sys/devices/system/cpu"
     cores = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in _allowed()}
-    return max(1, math.floor(min(len(cores), _quota(root))))
+    return max(1, math.floor(min(len(cores), quota(root))))
 
 
 def bindings(ranks: int, root: Path = ROOT) -> list[set[int]] | None:
@@ -27,7 +27,7 @@ def bindings(ranks: int, root: Path = ROOT) -> list[set[int]] | None:
     lists = sorted((root / "sys/devices/system/node").glob("node[0-9]*/cpulist"))
     nodes = [cpus for each in lists if (cpus := _parse_list(_read(each)) & _allowed())]
     even = len(nodes) > 1 and ranks % len(nodes) == 0 and len(set(map(len, nodes))) == 1
-    if not even or _has_gpu_driver(root) or _quota(root) < len(_allowed()):
+    if not even or _has_gpu_driver(root) or quota(root) < len(_allowed()):
         return None
     return [nodes[rank * len(nodes) // ranks] for rank in range(ranks)]
 
@@ -60,7 +60,7 @@ def _parse_list(text: str) -> set[int]:
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
-def _quota(root: Path) -> float:
+def quota(root: Path = ROOT) -> float:
     """In cores: the tightest limit of this process's control group and those above it."""
     limits = [math.inf]
     for line in _read(root / "proc/self/cgroup").splitlines():

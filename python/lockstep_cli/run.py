@@ -30,6 +30,8 @@ def main(options: argparse.Namespace) -> int:
     chosen = program.find(options.command, module=options.module, no_python=options.no_python)
     os.environ["LOCKSTEP"] = "0" if options.no_swap else "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores.usable() // options.ranks)))
+    if cores.quota() < options.ranks:
+        os.environ.setdefault("LOCKSTEP_CROWDED", "1")
     one_host = options.nnodes in ("1", "1:1")
     if one_host and options.node_rank not in (None, "0"):
         sys.exit(

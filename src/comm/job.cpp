@@ -5,6 +5,7 @@
 #include "comm/group.hpp"
 #include "comm/rendezvous.hpp"
 #include "watch/hash.hpp"
+#include "watch/settings.hpp"
 #include "watch/text.hpp"
 
 namespace lockstep::comm {
@@ -50,7 +51,8 @@ Job::Job(c10d::Store& store, int rank, std::vector<int> global_ranks, watch::Tim
   watch_ = std::make_unique<watch::Watch>(members, rank, arena_, gossip_.get());
   rendezvous.finish();
   // The engine's threads need cores too.
-  patience_ = watch_->crowded() || engine_ ? shm::Patience::crowded() : shm::Patience::roomy();
+  const bool crowded = watch_->crowded() || engine_ || watch::setting("LOCKSTEP_CROWDED") == "1";
+  patience_ = crowded ? shm::Patience::crowded() : shm::Patience::roomy();
   if (gossip_) {
     gossip_->listen(std::bind_front(&watch::Watch::deliver, watch_.get()));
   }

@@ -357,6 +357,13 @@ def test_cores_quotas_and_numa_nodes(files, usable, bound, tmp_path, monkeypatch
     assert cores.bindings(3, tmp_path) is None
 
 
+def test_ranks_do_not_spin_under_a_quota_of_fewer_cores(tmp_path):
+    launcher = "from lockstep_cli import cores, main; cores.quota = lambda *_: 1.5; main.main()"
+    checks = "assert (torch.get_num_threads(), os.environ['LOCKSTEP_CROWDED']) == (1, '1')"
+    path = script(tmp_path, TRAINING, checks, REPORTING)
+    assert_trained([finish(start([sys.executable, "-c", launcher, "run", "-n", "2", path]))], 2)
+
+
 def test_auto_is_a_rank_for_each_gpu_or_else_for_each_core(monkeypatch):
     monkeypatch.setattr(cores, "_has_gpu_driver", lambda _: True)
     assert cores.gpus() == torch.cuda.device_count()
