@@ -74,7 +74,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: $(VENV)/torch $(CPP) CMakeLists.txt $(wildcard cmake/* python/*/*.py python/*/*/*.py)
 	@echo "Building Lockstep. The first time, this takes a few minutes."
-	$(INSTALL) --quiet --no-build-isolation --config-settings=build-dir=build/package .
+	$(INSTALL) --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/package .
 	touch $@
 
 $(VENV)/torch: $(VENV)/tools

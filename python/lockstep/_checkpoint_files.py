@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -47,6 +48,14 @@ class Manifest:
         raise OSError(f"{path} is damaged")
 
 
+def _meanwhile(helper: Executor | None, work: Callable[[Any], Any], on: Any) -> Callable[[], Any]:
+    """Call what this gives for the result."""
+    with contextlib.suppress(RuntimeError):  # in an exit handler, no thread takes work
+        if helper:
+            return helper.submit(work, on).result
+    return lambda: work(on)
+
+
 class _Digest:
     """Hashes what torch.save writes. Keeps an error back, which torch.save would disguise."""
 
@@ -55,19 +64,15 @@ class _Digest:
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> None:
-        hashing = None
-        if self.file and len(data) >= _BLOCK:
-            hashing = self._helper.submit(self.hash.update, data)
-        else:
-            self.hash.update(data)
+        large = self.file and len(data) >= _BLOCK
+        hashed = _meanwhile(self._helper if large else None, self.hash.update, data)
         try:
             if self.file and not self.error:
                 self.file.write(data)
         except OSError as error:
             self.error = error
         finally:
-            if hashing:  # before `data` is gone
-                hashing.result()
+            hashed()  # before `data` is gone
 
     def flush(self) -> None:
         pass
@@ -98,11 +103,11 @@ def digest(state: object, path: Path | None = None) -> str:
 
 def read(folder: Path, file: str, manifest: Manifest) -> Any:
     with ThreadPoolExecutor(1) as helper:
-        found = helper.submit(_sha256, folder / file)
+        found = _meanwhile(helper, _sha256, folder / file)
         try:
             return torch.load(folder / file, map_location="cpu", weights_only=True)
         finally:
-            if found.result() != manifest.sha256[file]:
+            if found() != manifest.sha256[file]:
                 raise OSError(f"{folder / file} is damaged")
 
 

@@ -43,12 +43,13 @@ def find(command: list[str], *, module: bool, no_python: bool) -> Program:
     name, *args = command
     if module:
         return Program("module", name, args)
-    if os.path.isdir(name) and not no_python:  # as `python FOLDER` does
+    if os.path.isfile(os.path.join(name, "__main__.py")):  # as `python FOLDER` does
         name = os.path.join(name, "__main__.py")
     runnable = os.path.isfile(name) and os.access(name, os.X_OK)
-    if os.path.exists(name) and not no_python and (name.endswith(".py") or not runnable):
+    readable = os.path.exists(name) and not os.path.isdir(name)
+    if readable and not no_python and (name.endswith(".py") or not runnable):
         return Program("script", name, args)
     if found := os.path.abspath(name) if runnable else shutil.which(name):
         return Program("executable", found, args)
-    missing = "is not executable" if os.path.exists(name) else "is neither a file nor a command"
+    missing = "is not executable" if readable else "is neither a file nor a command"
     sys.exit(f"lockstep run: {name!r} {missing}")

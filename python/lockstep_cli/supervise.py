@@ -74,7 +74,8 @@ def supervise(ranks: list[Outcome], kill_after: float, *, wrapped: bool) -> bool
     deadline: float | None = None
     told = False  # to end
     stopped = False
-    while running := [rank for rank in ranks if not rank.ended]:
+    lingering = False  # a shell ends at SIGTERM, while the script that it has started still saves
+    while running := [r for r in ranks if not r.ended or (lingering and _has_remains(r))]:
         received = signal.sigtimedwait(SIGNALS, 0.1)
         if received and received.si_signo == signal.SIGTSTP:
             _send(running, signal.SIGSTOP, whole_group=True)
@@ -87,7 +88,7 @@ def supervise(ranks: list[Outcome], kill_after: float, *, wrapped: bool) -> bool
             stopped |= received.si_signo in STOPPING
             told |= stopped
             if received.si_signo in _ENDING:
-                deadline = time.monotonic() + kill_after
+                deadline, lingering = time.monotonic() + kill_after, wrapped
         for rank in running:
             rank.update(_status(rank.pid))
         failed = any(rank.report for rank in ranks)
@@ -95,23 +96,19 @@ def supervise(ranks: list[Outcome], kill_after: float, *, wrapped: bool) -> bool
             deadline = time.monotonic() + (kill_after if told else _TERMINATE_AFTER)
         if deadline and time.monotonic() > deadline:
             # A rank that has failed is on its way out, and may be finishing a save.
-            late = [rank for rank in running if not rank.ended and (told or not rank.report)]
+            late = [rank for rank in running if told or not (rank.ended or rank.report)]
             for rank in late:
-                rank.terminated = failed
+                rank.terminated |= failed and not rank.ended
             _send(late, signal.SIGKILL if told else signal.SIGTERM, whole_group=told or wrapped)
             deadline, told = time.monotonic() + kill_after, True
-    # A shell ends at the signal, while the script that it has started is still saving.
-    while wrapped and stopped and deadline and time.monotonic() < deadline and _has_remains(ranks):
-        time.sleep(0.05)
     return stopped
 
 
-def _has_remains(ranks: list[Outcome]) -> bool:
-    groups = {str(rank.pid).encode() for rank in ranks}
+def _has_remains(rank: Outcome) -> bool:
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, ValueError):
             state, _, group, *_ = stat.read_bytes().rpartition(b")")[2].split()
-            if group in groups and state != b"Z":
+            if int(group) == rank.pid and state != b"Z":
                 return True
     return False
 

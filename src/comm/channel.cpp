@@ -98,6 +98,7 @@ void Channel::execute(Ticket& ticket, bool in_background) {
     Wait wait(stream_, call, ticket.signature,
               call.role == Role::bucket ? watch::kForever : ticket.timeout,
               in_background || !ticket.site.empty() ? &ticket.site : nullptr);
+    wait.hold_a_turn();
     ticket.body(*transport_, wait);
   } catch (...) {
     ticket.error = std::current_exception();

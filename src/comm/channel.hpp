@@ -54,6 +54,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void run(const Signature& signature, Timeout timeout, Function&& body) {
     const uint64_t number = issue();
     Wait wait(stream_, id(number), signature, timeout);
+    wait.hold_a_turn();
     try {
       if (finished_.load(std::memory_order_acquire) != number - 1) [[unlikely]] {
         await_turn(number, wait);

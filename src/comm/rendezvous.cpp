@@ -27,6 +27,7 @@ using watch::encode;
 constexpr const char* kCallKey = "lockstep/call";
 /// Under that prefix, from a rank that has another size.
 constexpr const char* kObjection = "objection";
+constexpr auto kLateComers = 5s;
 
 struct Card {
   std::string address;  // of the rank's Giver
@@ -100,29 +101,31 @@ std::vector<std::string> Rendezvous::collect(const std::string& stage, const std
   for (int rank = 0; std::cmp_less(rank, keys.size()); ++rank) {
     keys[rank] = key(stage, rank);
   }
+  const std::string objection = prefix_ + kObjection;
+  const bool came = until([&] { return store_.check(keys) || store_.check({objection}); });
+  const bool objected = store_.check({objection});
   Roster roster;
-  bool objected = false;
-  if (until([&] {
-        return (objected = store_.check({prefix_ + kObjection})) || store_.check(keys);
-      }) &&
-      !objected) {
+  if (came && !objected) {
     for (const std::vector<uint8_t>& entry : store_.multiGet(keys)) {
       roster.entries.emplace_back(entry.begin(), entry.end());
     }
-  } else {
-    roster.fault = objected ? watch::Fault::mismatch : watch::Fault::peer_lost;
-    roster.error = objected ? store_.get_to_str(prefix_ + kObjection) + against(keys.size())
-                            : name_absentees(stage);
+    store_.set(prefix_ + stage, encode(roster));
+    return roster.entries;
+  }
+  roster.fault = objected ? watch::Fault::mismatch : watch::Fault::peer_lost;
+  roster.error =
+      objected ? store_.get_to_str(objection) + against(keys.size()) : name_absentees(stage);
+  // An objection may come before some ranks have, and they too should hear of it.
+  const auto end = shm::Clock::now() + (objected ? kLateComers : 0s);
+  do {
+    roster.entries.clear();
     for (const std::string& present : keys) {
       roster.entries.push_back(store_.check({present}) ? store_.get_to_str(present) : "");
     }
-  }
-  store_.set(prefix_ + stage, encode(roster));
-  if (!roster.error.empty()) {
+    store_.set(prefix_ + stage, encode(roster));
     std::this_thread::sleep_for(200ms);  // lets the others read that while the store still lives
-    watch::raise({roster.fault, roster.error});
-  }
-  return roster.entries;
+  } while (std::ranges::any_of(roster.entries, &std::string::empty) && shm::Clock::now() < end);
+  watch::raise({roster.fault, roster.error});
 }
 
 // Rank 0 collects under its fresh prefix, so all that it reads is new. The others answer whichever

@@ -50,7 +50,7 @@ void Wait::check_interrupt(bool awaits_own_call) const {
                   " cannot begin before that has ended.\nOnly set a flag in the handler, and have "
                   "the ranks agree on it between steps.")});
   }
-  const Wait* outer = std::exchange(interrupted, this);
+  const Wait* outer = std::exchange(interrupted, holds_a_turn_ ? this : interrupted);
   try {
     language().check_interrupt();
   } catch (...) {

@@ -36,6 +36,9 @@ class Wait final : public shm::Call {
     }
   }
 
+  /// Later calls of the stream cannot begin until this thread has gone on.
+  void hold_a_turn() { holds_a_turn_ = true; }
+
   void waiting_for(std::span<const int> ranks) override;
 
   // These report a fault, wait for the watch to hear from the other ranks, and throw its verdict.
@@ -57,6 +60,7 @@ class Wait final : public shm::Call {
   Timeout timeout_;
   const std::string* site_;
   bool traced_;
+  bool holds_a_turn_ = false;
   Clock::time_point start_;
   std::optional<std::list<Pending>::iterator> pending_;
 };

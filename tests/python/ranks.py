@@ -39,13 +39,13 @@ class Outcome:
 Event, Barrier = (getattr(multiprocessing.get_context("fork"), n) for n in ("Event", "Barrier"))
 
 
-def await_waiting(*pids):
+def await_waiting(*pids, call=""):
     """Returns when each of these ranks has been seen waiting in a call."""
     left = set(pids)
     while left:
         time.sleep(0.01)
         rows = [row for board in status._read_boards().values() for row in board]
-        left -= {row["pid"] for row in rows if row["waiting"]}
+        left -= {row["pid"] for row in rows if row["waiting"] and call in row["doing"]}
 
 
 def all_pids():

@@ -8,12 +8,14 @@ import random
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from commands import finish, script, start
 from oracle import mlp, one_pass
 from ranks import on, report_of, run, wrap
 from torch.utils.data import DataLoader
@@ -227,3 +229,13 @@ def test_zero_is_refused_before_it_can_save_a_stale_state(rank, tmp_path):
 
     with pytest.raises(TypeError, match="ShardedOptimizer in place of"):
         Checkpointer(tmp_path, zero=ZeroRedundancyOptimizer(mlp().parameters(), torch.optim.Adam))
+
+
+def test_saving_and_loading_in_exit_handlers(tmp_path):
+    body = """
+    import atexit
+    checkpointer = lockstep.Checkpointer(sys.argv[1], model=torch.nn.Linear(600, 600))
+    atexit.register(lambda: print(checkpointer.load()))
+    atexit.register(checkpointer.save, 5)
+    """
+    assert finish(start([sys.executable, script(tmp_path, body), tmp_path])).stdout == "5\n"

@@ -398,7 +398,7 @@ def test_a_handler_of_ctrl_c_that_returns_lets_the_call_go_on(rank):
     signal.signal(signal.SIGINT, lambda *_: heard.append(True))
     first, _ = all_pids()
     if rank == 1:
-        await_waiting(first)
+        await_waiting(first, call="barrier")
         os.kill(first, signal.SIGINT)
         time.sleep(0.1)
     dist.barrier()
@@ -410,8 +410,26 @@ def test_a_handler_of_ctrl_c_that_communicates_is_an_error_and_no_hang(rank):
     signal.signal(signal.SIGINT, lambda *_: dist.all_reduce(torch.ones(1)))
     first, _ = all_pids()
     if rank == 1:
-        await_waiting(first)
+        await_waiting(first, call="barrier")
         os.kill(first, signal.SIGINT)
         return
     with pytest.raises(DeadlockError, match=r"interrupted barrier\(\), and its own all_reduce"):
         dist.barrier()
+
+
+@on("aa")
+def test_a_handler_of_ctrl_c_may_communicate_while_a_helper_makes_the_call(rank):
+    signal.signal(signal.SIGINT, lambda *_: dist.all_reduce(total))
+    total, (first, _) = torch.ones(1), all_pids()
+    if rank == 1:
+        await_waiting(first, call="barrier")
+        time.sleep(0.3)
+        os.kill(first, signal.SIGINT)
+        time.sleep(0.3)
+    work = dist.barrier(async_op=True)
+    if rank == 0:
+        await_waiting(first, call="barrier")
+    work.wait()
+    if rank == 1:
+        dist.all_reduce(total)
+    assert total == 2

@@ -220,7 +220,7 @@ def test_trace(tmp_path):
         (["run", "-n", "0", __file__], "needs a number from 1 to 256"),
         (["run", "-n", "2", "missing.py"], "'missing.py' is neither a file nor a command"),
         (["run", "--nnodes", "two", __file__], "needs a number of hosts"),
-        (["run", "/usr"], "'/usr/__main__.py' is neither"),
+        (["run", "/usr"], "'/usr' is neither"),
         (["run", "-n", "2"], "name a script"),
         (["run", "--node-rank", "1", __file__], "--node-rank 1 needs --nnodes"),
         (["run", "--log-dir", "/dev/null/logs", __file__], "cannot keep logs"),
@@ -357,7 +357,7 @@ def test_cores_quotas_and_numa_nodes(files, usable, bound, tmp_path, monkeypatch
     assert cores.bindings(3, tmp_path) is None
 
 
-def test_ranks_do_not_spin_under_a_quota_of_fewer_cores(tmp_path):
+def test_ranks_are_told_of_a_quota_of_fewer_cores(tmp_path):
     launcher = "from lockstep_cli import cores, main; cores.quota = lambda *_: 1.5; main.main()"
     checks = "assert (torch.get_num_threads(), os.environ['LOCKSTEP_CROWDED']) == (1, '1')"
     path = script(tmp_path, TRAINING, checks, REPORTING)

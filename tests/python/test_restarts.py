@@ -144,7 +144,13 @@ def test_under_nohup_a_hangup_is_no_request_to_stop(tmp_path):
     assert "restart 1 of 1" in result.stderr
 
 
-def test_a_rank_that_does_not_stop_is_killed_at_the_shutdown_timeout():
-    stubborn = "trap '' TERM; kill $PPID; sleep 999"
+@pytest.mark.parametrize(
+    ("stubborn", "status"),
+    [
+        ("trap '' TERM; kill $PPID; sleep 999", 137),
+        ("(trap '' TERM; kill $PPID; sleep 999); true", 143),
+    ],
+)
+def test_what_does_not_stop_is_killed_at_the_shutdown_timeout(stubborn, status):
     command = [*LOCKSTEP, "run", "--shutdown-timeout=1", "sh", "-c", stubborn]
-    assert finish(start(command), 25).returncode == 137
+    assert finish(start(command), 25).returncode == status

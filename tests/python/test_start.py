@@ -213,6 +213,7 @@ def test_training_crosses_the_network_once_per_host():
 @pytest.mark.parametrize("sizes", [(2, 4), (4, 2), (3, 3, 5)])
 def test_world_sizes_that_differ_are_named_on_all_ranks(sizes):
     def body(rank, store):
+        time.sleep(0.3 * (rank == 1))
         dist.init_process_group("lockstep", store=store, rank=rank, world_size=sizes[rank])
 
     report = report_of(lockstep.MismatchError, body, "a" * len(sizes), backend=None)
