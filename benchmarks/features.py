@@ -100,15 +100,17 @@ def training(gloo: Any) -> Iterator[Case]:
 
 
 def checkpoints(gloo: Any, folder: str) -> Iterator[Case]:
-    for width in (50, 1900):
+    for width in (50, 1100):
         model = layers(width)
         for parameter in model.parameters():
             dist.broadcast(parameter.data, 0)
-        ours = lockstep.Checkpointer(f"{folder}/ours{width}", model=model)
+            parameter.grad = parameter.detach()
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.step()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        ours = lockstep.Checkpointer(f"{folder}/ours{width}", model=model, optimizer=optimizer)
         where = {"checkpoint_id": f"{folder}/stock{width}", "process_group": gloo}
-        save, load = (
-            functools.partial(f, model.state_dict(), **where) for f in (dcp.save, dcp.load)
-        )
+        save, load = (functools.partial(f, state, **where) for f in (dcp.save, dcp.load))
         yield f"saving, width {width}", save, functools.partial(ours.save, 1)
         yield f"loading, width {width}", load, ours.load
 

@@ -1,6 +1,7 @@
 """Checkpoints on disk. docs/checkpoints.md describes the layout."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -101,22 +102,27 @@ def digest(state: object, path: Path | None = None) -> str:
     return str(sink.hash.hexdigest())
 
 
-def read(folder: Path, file: str, manifest: Manifest) -> Any:
+def read(path: Path, sha256: str, *, check: bool) -> Any:
+    """Without `check`, another rank makes sure that the file is whole."""
     with ThreadPoolExecutor(1) as helper:
-        found = _meanwhile(helper, _sha256, folder / file)
+        checked = _meanwhile(helper if check else None, functools.partial(_check, path), sha256)
         try:
-            return torch.load(folder / file, map_location="cpu", weights_only=True)
-        finally:
-            if found() != manifest.sha256[file]:
-                raise OSError(f"{folder / file} is damaged")
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception:
+            checked()
+            raise
+        if check:
+            checked()
+    return state
 
 
-def _sha256(path: Path) -> str:
+def _check(path: Path, sha256: str) -> None:
     found = hashlib.sha256()
     with path.open("rb") as stream:
         while block := stream.read(_BLOCK):
             found.update(block)
-    return found.hexdigest()
+    if found.hexdigest() != sha256:
+        raise OSError(f"{path} is damaged")
 
 
 def manifest_of(folder: Path) -> Manifest:

@@ -17,6 +17,8 @@ from ._stock import Stock
 from .errors import CheckpointError
 
 Result = TypeVar("Result")
+#: The file of each of a rank's entries, and its hash.
+Wanted = dict[str, tuple[str, str]]
 
 
 class Checkpointer:
@@ -95,9 +97,10 @@ class Checkpointer:
             raise CheckpointError(f"{failure}: it has no step {step}.{advice}")
         states: dict[str, Any] = {}
         folder = self.directory / chosen[-1].name
-        step = _together(failure, lambda: self._read(folder, states), advice)[0]
+        plans = _together(failure, lambda: self._plan(folder), advice)
+        _together(failure, lambda: _read(folder, [wanted for _, wanted in plans], states), advice)
         _together(f"{failure}, and has restored only some entries", lambda: self._restore(states))
-        return step
+        return plans[0][0]
 
     def _restore(self, states: dict[str, Any]) -> None:
         for name in list(states):
@@ -108,8 +111,8 @@ class Checkpointer:
                     f"{name!r} does not take its saved state: {error}".rstrip(". ")
                 ) from error
 
-    def _read(self, folder: Path, states: dict[str, Any]) -> int:
-        manifest = files.manifest_of(folder)
+    def _plan(self, folder: Path) -> tuple[int, Wanted]:
+        manifest, wanted = files.manifest_of(folder), {}
         own = manifest.ranks[_rank() : _rank() + 1]
         for name in self._entries:
             # On another number of ranks, all take the first rank's, except for the random state.
@@ -118,10 +121,10 @@ class Checkpointer:
             else:
                 holders = manifest.ranks
             if file := next((each[name] for each in holders if name in each), None):
-                states[name] = files.read(folder, file, manifest)
+                wanted[name] = file, manifest.sha256[file]
             elif name != files.RANDOM:
                 raise LookupError(f"{folder.name} has no entry {name!r}")
-        return manifest.step
+        return manifest.step, wanted
 
     def should_stop(self) -> bool:
         """Whether any rank has got SIGTERM. All get the same answer, so they stop at the same step.
@@ -144,6 +147,14 @@ def _portable(state: Any) -> Any:
     if numpy := sys.modules.get("numpy"):
         state = _torch.map_leaves(numpy.generic, lambda value: value.item(), state)
     return _torch.map_leaves(torch.Tensor, torch.Tensor.cpu, state)
+
+
+def _read(folder: Path, wanted: list[Wanted], states: dict[str, Any]) -> None:
+    """The ranks that read the same files take turns at checking them."""
+    for name, (file, sha256) in wanted[_rank()].items():
+        readers = [rank for rank, each in enumerate(wanted) if each.get(name) == (file, sha256)]
+        turn = list(wanted[readers[0]]).index(name) % len(readers)
+        states[name] = files.read(folder / file, sha256, check=readers[turn] == _rank())
 
 
 def _write(failure: str, partial: Path, step: int, states: dict[str, Any]) -> files.Manifest:
