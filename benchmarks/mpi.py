@@ -83,7 +83,10 @@ def heading(sizes: list[int]) -> None:
 def main() -> None:
     peers = [Mpi(*each) for each in zip(("Open MPI", "MPICH"), sys.argv[1:], strict=True)]
     heading(ALL_REDUCE)
-    all_reduce_plot({peer.name: peer.time("all_reduce", ALL_REDUCE) for peer in peers})
+    results = {peer.name: peer.time("all_reduce", ALL_REDUCE) for peer in peers}
+    own = (f"{1e6 * each['lockstep']:.3g}" for each in results[peers[0].name])
+    print("", "all_reduce", 2, "Lockstep, µs", *own, "", sep=" | ")
+    all_reduce_plot(results)
     for calls, sizes in ((OTHERS, LARGE), (["from Python"], [200_000, MIB, 25 * MIB, 256 * MIB])):
         heading(sizes)
         for call in calls:
