@@ -66,7 +66,7 @@ DistributedDataParallel::NoSync::~NoSync() { replica_->set_syncing(was_syncing_)
 void DistributedDataParallel::step(torch::optim::Optimizer& optimizer, Site site) const {
   const CallSite here(site);
   optimizer.step();
-  std::unordered_set<const void*> stepped;
+  replica::Addresses stepped;
   std::vector<double> rates;
   for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {

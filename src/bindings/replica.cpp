@@ -82,7 +82,7 @@ std::vector<std::shared_ptr<Replica>> after_step(const py::iterable& parameter_g
   if (Replica::all().empty()) {
     return {};
   }
-  std::unordered_set<const void*> stepped;
+  replica::Addresses stepped;
   for (const py::handle group : parameter_groups) {
     for (const py::handle parameter : group["params"]) {
       if (THPVariable_Check(parameter.ptr())) {

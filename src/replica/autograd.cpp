@@ -189,6 +189,7 @@ class Tap::Sentinel final : public WeakHook<autograd::FunctionPreHook, Tap> {
   variable_list operator()(const variable_list& gradients) override {
     if (const auto tap = target.lock()) {
       tap->arm();
+      tap->armed_in_ = current_pass();
     }
     return gradients;
   }
@@ -204,6 +205,7 @@ struct Tap::Hooks {
 
 Tap::Tap(const at::Tensor& parameter)
     : hooks_(std::make_unique<Hooks>(Hooks{{}, parameter})),
+      parameter_(&hooks_->parameter),
       key_(parameter.unsafeGetTensorImpl()) {}
 
 Tap::~Tap() { Registry<const void*, Tap>::instance().forget(key_); }
@@ -213,11 +215,6 @@ std::shared_ptr<Tap> Tap::of(const at::Tensor& parameter) {
       parameter.unsafeGetTensorImpl(), [&] { return std::shared_ptr<Tap>(new Tap(parameter)); });
   tap->arm();
   return tap;
-}
-
-const at::Tensor& Tap::parameter() const {
-  return hooks_->node ? static_cast<autograd::AccumulateGrad&>(*hooks_->node).variable
-                      : hooks_->parameter;
 }
 
 void Tap::arm() {
@@ -253,6 +250,7 @@ void Tap::arm() {
   tensor.set_requires_grad(trainable);
   node->add_post_hook(std::make_unique<AfterAccumulation>(weak_from_this()));
   *hooks_ = {std::move(node), {}, at::DimVector(tensor.sizes())};
+  parameter_ = &static_cast<autograd::AccumulateGrad&>(*hooks_->node).variable;
 }
 
 std::shared_ptr<Subscription> Tap::subscribe(std::weak_ptr<Listener> listener) {

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -66,9 +67,11 @@ class Tap : public std::enable_shared_from_this<Tap> {
   Tap& operator=(const Tap&) = delete;
   ~Tap();
 
-  const at::Tensor& parameter() const;
+  const at::Tensor& parameter() const { return *parameter_; }
   /// Puts back the hooks that a cast, or a user's own hook, has removed.
   void arm();
+  /// The backward pass in which it last did that by itself.
+  bool armed_in(int pass) const { return armed_in_ == pass; }
 
   /// The listener hears of gradients for as long as the result lives, which also keeps the tap.
   std::shared_ptr<Subscription> subscribe(std::weak_ptr<Listener> listener);
@@ -90,6 +93,8 @@ class Tap : public std::enable_shared_from_this<Tap> {
   void fire(const at::Tensor& incoming);
 
   std::unique_ptr<Hooks> hooks_;
+  const at::Tensor* parameter_;  // in the hooks
+  std::optional<int> armed_in_;
   const void* key_;
   std::vector<std::weak_ptr<Subscription>> subscriptions_;
 };

@@ -30,8 +30,11 @@ void Parameters::expect(const at::Tensor& tensor, const std::weak_ptr<Listener>&
 }
 
 void Parameters::arm() const {
+  const int pass = current_pass();
   for (const auto& parameter : current_) {
-    parameter->tap->arm();
+    if (!parameter->tap->armed_in(pass)) {
+      parameter->tap->arm();
+    }
   }
 }
 

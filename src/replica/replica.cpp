@@ -270,28 +270,27 @@ void Replica::verify(bool buffers) {
   compare_in_full("verify() of", buffers, false);
 }
 
-std::vector<std::shared_ptr<Replica>> Replica::after_step_of_all(
-    const std::unordered_set<const void*>& stepped, const std::vector<double>& rates) {
+std::vector<std::shared_ptr<Replica>> Replica::after_step_of_all(const Addresses& stepped,
+                                                                 const std::vector<double>& rates) {
   std::vector<std::shared_ptr<Replica>> replicas = all();
   std::erase_if(replicas, [&](const auto& each) { return !each->after_step(stepped, rates); });
   return replicas;
 }
 
-bool Replica::after_step(const std::unordered_set<const void*>& stepped,
-                         std::vector<double> rates) {
+bool Replica::after_step(const Addresses& stepped, std::vector<double> rates) {
   // Another model's step must not wait for this one's round, and nor must one inside its hook.
   if (const std::scoped_lock notes(notes_mutex_);
       in_hook_ ||
-      std::ranges::none_of(addresses_, [&](const void* each) { return stepped.contains(each); })) {
+      std::ranges::none_of(addresses_, [&](const void* each) { return stepped.count(each); })) {
     return false;
   }
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
   const bool unaveraged = has_unaveraged(stepped);
-  const bool local = !syncing_ || std::ranges::any_of(parameters_.all(), [&](const auto& each) {
-    return each->tap->held_back() && stepped.contains(each->tensor().unsafeGetTensorImpl());
-  });
-  if (local && unaveraged) {
+  const auto held_back = [&](const auto& each) {
+    return each->tap->held_back() && stepped.count(each->tensor().unsafeGetTensorImpl());
+  };
+  if (unaveraged && (!syncing_ || std::ranges::any_of(parameters_.all(), held_back))) {
     fingerprint_.exempt();
   } else if (unaveraged && fingerprint_.active()) {
     fingerprint_.suspect(Fingerprint::Cause::unaveraged_step);
@@ -302,15 +301,15 @@ bool Replica::after_step(const std::unordered_set<const void*>& stepped,
   return true;
 }
 
-bool Replica::has_unaveraged(const std::unordered_set<const void*>& parameters) {
+bool Replica::has_unaveraged(const Addresses& parameters) {
   const std::scoped_lock lock(mutex_);
   return std::ranges::any_of(parameters_.all(), [&](const auto& each) {
     return each->tap->touched && each->tensor().grad().defined() &&
-           parameters.contains(each->tensor().unsafeGetTensorImpl());
+           parameters.count(each->tensor().unsafeGetTensorImpl());
   });
 }
 
-std::unordered_set<const void*> Replica::addresses() {
+Addresses Replica::addresses() {
   const std::scoped_lock lock(notes_mutex_);
   return {addresses_.begin(), addresses_.end()};
 }

@@ -3,11 +3,12 @@
 // where a method says so.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
 #include "lockstep/stats.hpp"
@@ -19,6 +20,9 @@
 #include "replica/values.hpp"
 
 namespace lockstep::replica {
+
+/// Of tensors.
+using Addresses = ska::flat_hash_set<const void*>;
 
 struct Options {
   std::string name;  // of the model, for reports
@@ -85,17 +89,17 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
 
   /// An optimizer has stepped these tensors. Communicates if it stepped on gradients that were
   /// never averaged. Returns the replicas that hold any of them.
-  static std::vector<std::shared_ptr<Replica>> after_step_of_all(
-      const std::unordered_set<const void*>& stepped, const std::vector<double>& rates);
+  static std::vector<std::shared_ptr<Replica>> after_step_of_all(const Addresses& stepped,
+                                                                 const std::vector<double>& rates);
   /// Communicates. Throws unless all ranks have the same parameters, and buffers if asked.
   void verify(bool buffers);
 
   // For the sharded step.
   Meeting meet_for(watch::Word occasion, const std::string& title);
   /// Of the tensors that are kept in step.
-  std::unordered_set<const void*> addresses();
+  Addresses addresses();
   /// Whether any of these has a gradient that no round has averaged.
-  bool has_unaveraged(const std::unordered_set<const void*>& parameters);
+  bool has_unaveraged(const Addresses& parameters);
   /// Whether a rank has run out of data inside a join that is still going on.
   bool some_have_joined() const { return some_have_joined_; }
 
@@ -114,7 +118,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   void close_round() override { round(false); }
   void after_all_rounds() override;
 
-  bool after_step(const std::unordered_set<const void*>& stepped, std::vector<double> rates);
+  bool after_step(const Addresses& stepped, std::vector<double> rates);
   /// True while a later replica of the same module lives.
   bool retired();
   void rescan();

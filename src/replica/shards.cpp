@@ -53,7 +53,7 @@ Shards::Shards(std::shared_ptr<Replica> replica, bool elementwise)
 
 std::vector<at::Tensor> Shards::add(const std::vector<at::Tensor>& parameters) {
   replica_->refresh();
-  const std::unordered_set<const void*> shared = replica_->addresses();
+  const Addresses shared = replica_->addresses();
   const size_t known = entries_.size();
   for (const at::Tensor& parameter : parameters) {
     entries_.push_back({parameter, at::DimVector(parameter.sizes())});
@@ -65,7 +65,7 @@ std::vector<at::Tensor> Shards::add(const std::vector<at::Tensor>& parameters) {
     size_t total = std::reduce(loads_.begin(), loads_.end());
     for (Entry& entry : std::span(entries_).subspan(known)) {
       const at::Tensor& tensor = entry.parameter;
-      if (tensor.requires_grad() == trainable && shared.contains(tensor.unsafeGetTensorImpl()) &&
+      if (tensor.requires_grad() == trainable && shared.count(tensor.unsafeGetTensorImpl()) &&
           tensor.is_non_overlapping_and_dense()) {
         dealt.push_back(&entry);
         total += tensor.nbytes();
@@ -163,7 +163,7 @@ void Shards::step(const std::vector<double>& rates, const std::function<void()>&
 void Shards::compare(Meeting& meeting, const std::vector<double>& rates) const {
   watch::Hash parameters;
   watch::Hash gradients;
-  std::unordered_set<const void*> stepped;
+  Addresses stepped;
   for (const Entry& entry : entries_) {
     const at::Tensor& tensor = entry.parameter;
     TORCH_CHECK(tensor.sizes() == at::IntArrayRef(entry.shape) &&
