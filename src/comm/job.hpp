@@ -1,8 +1,9 @@
 // This process's part in a job: what all of its process groups share.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -71,7 +72,9 @@ class Job : public std::enable_shared_from_this<Job> {
 
   std::mutex mutex_;
   std::vector<std::weak_ptr<Group>> groups_;
-  std::map<uint64_t, uint64_t> uses_;  // how often each name has been given to the same ranks
+  // How often each name has been given to the same ranks. A node for each would split up the holes
+  // that tensors leave in the heap, for good.
+  ska::flat_hash_map<uint64_t, uint64_t> uses_;
 };
 
 }  // namespace lockstep::comm

@@ -66,7 +66,7 @@ def groups_and_wrappers():
 @on("aa", "ab", seconds=300 + 3000 * SHARE)
 def test_usage_stays_flat(rank, work):
     count, each = work()
-    count = int(count * SHARE)
+    count = max(500, int(count * SHARE))
     for number in range(max(20, count // 10)):
         each(number)
     memory, descriptors, threads = usage()
