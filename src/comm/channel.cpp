@@ -22,7 +22,7 @@ Channel::Channel(Circle circle, Role role)
 
 watch::CallId Channel::id(const Ticket& ticket, bool in_background) const {
   watch::CallId call = id(ticket.number);
-  if (ticket.early) {
+  if (ticket.signature.early) {
     call.role = in_background ? Role::bucket : Role::round;
   }
   return call;

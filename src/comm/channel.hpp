@@ -30,7 +30,6 @@ struct Ticket {
   Body body;
   OnDone on_done{};
   std::string site{};
-  bool early = false;  // a bucket, which nobody may ever come to need
 
   uint64_t number = 0;
   std::exception_ptr error{};
@@ -137,8 +136,7 @@ bool within(Timeout limit, Await await, Tick tick) {
   const shm::Clock::time_point start =
       limit == watch::kForever ? shm::Clock::time_point() : shm::Clock::now();
   // A wait that will soon end by itself is no part of a deadlock.
-  const auto not_blocked =
-      limit <= std::chrono::minutes(1) ? watch::census::busy_helper() : nullptr;
+  const auto not_blocked = limit <= std::chrono::minutes(1) ? watch::census::keep_busy() : nullptr;
   try {
     await([&] {
       if (limit != watch::kForever && shm::Clock::now() - start >= limit) {

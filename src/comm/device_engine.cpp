@@ -2,6 +2,7 @@
 
 #include "comm/operations.hpp"
 #include "comm/streams.hpp"
+#include "comm/tensors.hpp"
 #include "watch/archive.hpp"
 #include "watch/language.hpp"
 #include "watch/settings.hpp"
@@ -50,6 +51,19 @@ Sender the_sender(const std::optional<Sender>& successor = {}) {
   const std::scoped_lock lock(mutex);
   return sender = successor.value_or(sender);
 }
+
+/// A call whose signature the transport is not to compare.
+class Unsigned final : public shm::Call {
+ public:
+  explicit Unsigned(Wait& wait) : Call(0), wait_(wait) {}
+
+  void waiting_for(std::span<const int> ranks) override { wait_.waiting_for(ranks); }
+  [[noreturn]] void mismatched() override { wait_.mismatched(); }
+  [[noreturn]] void disconnected(std::span<const int> ranks) override { wait_.disconnected(ranks); }
+
+ private:
+  Wait& wait_;
+};
 
 /// Some of Gloo's works end only inside wait(), which cannot be interrupted. So a helper calls
 /// that.
@@ -148,20 +162,42 @@ void DeviceEngine::set_sender(std::weak_ptr<SendRest> send_rest) {
   the_sender(Sender{std::move(send_rest), channel_});
 }
 
+bool DeviceEngine::announce(shm::Collectives& ranks, Wait& wait, const Signature& signature) {
+  const auto hash = static_cast<int64_t>(wait.signature());
+  std::array<int64_t, 4> most{signature.early ? 1 : 0, signature.early ? 0 : 1, hash, ~hash};
+  const shm::Bytes bytes(most.data(), sizeof(most));
+  Unsigned call(wait);
+  ranks.all_reduce(call, bytes, bytes, {kernel_dtype(at::kLong), shm::ReduceOp::max});
+  const auto [some_bucket, some_other, highest, not_lowest] = most;
+  if (some_bucket == some_other) {
+    return false;
+  }
+  if (highest != ~not_lowest) {
+    wait.mismatched();
+  }
+  return true;
+}
+
 WorkPtr DeviceEngine::run(const Signature& signature, Timeout timeout, const Start& start,
-                          bool finish, const Body& announce) {
+                          bool finish, const Body& check) {
   const Sender sender = the_sender();
   if (const auto send_rest = sender.send_rest.lock()) {
     const std::shared_ptr<Channel> theirs = sender.channel.lock();
-    if (theirs && (*send_rest)(theirs == channel_) && theirs != channel_) {
+    if (theirs && (*send_rest)() && theirs != channel_) {
       theirs->drain();
     }
   }
   Flight flight;
-  channel_->run(signature, timeout, [&](shm::Collectives& ranks, Wait& wait) {
-    announce ? announce(ranks, wait) : ranks.barrier(wait);
-    flight = launch(signature, timeout, start);
-  });
+  while (flight.number == 0) {
+    channel_->run(signature, timeout, [&](shm::Collectives& ranks, Wait& wait) {
+      if (announce(ranks, wait, signature)) {
+        if (check) {
+          check(ranks, wait);
+        }
+        flight = launch(signature, timeout, start);
+      }
+    });
+  }
   if (finish) {
     this->finish(flight);
   }

@@ -1,7 +1,8 @@
 // A backend, such as NCCL, that carries a group's tensors of one device type.
 //
 // Such a backend hangs or corrupts data when ranks disagree, and needs one order for all its calls.
-// So each call is first announced on the host, on a channel that gives it that order.
+// So each call is first announced on the host, on a channel that gives it that order. A bucket that
+// meets another rank's other call there is void: it never starts, and that call is announced again.
 #pragma once
 
 #include <functional>
@@ -35,19 +36,20 @@ class DeviceEngine : public std::enable_shared_from_this<DeviceEngine> {
   c10::Device device() const { return device_; }
   Channel& channel() const { return *channel_; }
 
-  /// Waits until all ranks have announced the call, by `announce` or else by a barrier, and starts
-  /// it. With `finish`, what the caller does next comes after the call.
+  /// Waits until all ranks have announced the call, has `check` compare what its signature does
+  /// not, and starts it. With `finish`, what the caller does next comes after the call.
   WorkPtr run(const Signature& signature, Timeout timeout, const Start& start, bool finish,
-              const Body& announce = {});
+              const Body& check = {});
 
-  // One model of the process may send buckets in the background. That is safe as long as all ranks
-  // have started as many before any other call, on any engine: two communicators whose calls start
-  // in different orders can deadlock. So it is told of such a call, and whether it is on its own
-  // engine, and returns whether it has sent the rest.
-  using SendRest = std::function<bool(bool own_engine)>;
+  // One model of the process may send buckets in the background. Two communicators whose calls
+  // start in different orders can deadlock, so it is told of any other call, on any engine, and
+  // returns whether it has sent the rest.
+  using SendRest = std::function<bool()>;
   bool takes_a_sender() const;
   void set_sender(std::weak_ptr<SendRest> send_rest);
-  /// For the body of a ticket on the channel, once the ranks have met.
+  /// For the body of a ticket on the channel. False if some ranks have a bucket, and others not.
+  static bool announce(shm::Collectives& ranks, Wait& wait, const Signature& signature);
+  /// Once the call has been announced.
   Flight launch(const Signature& signature, Timeout timeout, const Start& start);
   /// What the caller does next, or queues on its current stream, comes after the call.
   void finish(const Flight& flight);

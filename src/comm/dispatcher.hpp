@@ -28,17 +28,18 @@ class Dispatcher {
     return options.timeout == c10d::kUnsetTimeout ? group_.timeout() : options.timeout;
   }
 
-  /// `forward` makes the same call on an engine, after `announce` or else a barrier.
-  template <typename Function, typename Forward, typename Announce = std::nullptr_t>
+  /// `forward` makes the same call on an engine, after `check` has compared what its signature
+  /// does not.
+  template <typename Function, typename Forward, typename Check = std::nullptr_t>
   WorkPtr launch(Arguments& call, const auto& options, const Label& label, Function body,
-                 const Forward& forward, const Announce& announce = nullptr) const {
+                 const Forward& forward, const Check& check = nullptr) const {
     if (DeviceEngine* engine = engine_for(call, label)) [[unlikely]] {
       auto in_background = options;
       in_background.asyncOp = true;  // or NCCL gives no Work to watch
       return engine->run(
           call.signature, timeout(options),
           [&](c10d::Backend& backend) { return forward(backend, in_background); }, !options.asyncOp,
-          announce);
+          check);
     }
     return launch(call, options, label, std::move(body));
   }

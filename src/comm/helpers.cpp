@@ -50,7 +50,7 @@ void Helpers::run_quietly(std::function<void()> task) {
 }
 
 void Helpers::run(std::function<void()> task) {
-  run_quietly([task = std::move(task), busy = watch::census::busy_helper()] { task(); });
+  run_quietly(watch::census::counted(std::move(task)));
 }
 
 bool Helpers::drain(std::chrono::milliseconds limit) {

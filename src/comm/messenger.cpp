@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "watch/language.hpp"
 #include "watch/text.hpp"
 
 namespace lockstep::comm {
@@ -59,7 +60,7 @@ void Messenger::settle(Post& post, const std::exception_ptr& error) {
   });
 }
 
-bool Messenger::wait(Post& post, Timeout limit, Timeout timeout) {
+bool Messenger::wait(Post& post, Timeout limit, Timeout timeout, const std::string* site) {
   if (post.state != Transfer::State::done) {
     stream_.check();
     watch::census::note_call();
@@ -69,7 +70,7 @@ bool Messenger::wait(Post& post, Timeout limit, Timeout timeout) {
       --post.followers;
       --waiters_;
     });
-    Wait wait(stream_, post.id, post.signature, timeout);
+    Wait wait(stream_, post.id, post.signature, timeout, site);
     const std::span peers =
         post.peer < 0 ? std::span(stream_.ranks()) : std::span<const int>(&post.id.peer, 1);
     const auto await = [&](const auto& tick) {
@@ -98,13 +99,14 @@ void Messenger::attend(const std::shared_ptr<Post>& post) {
   if (post->attended.exchange(true)) {
     return;
   }
-  circle_.job->helpers().run([self = shared_from_this(), post] {
-    try {
-      self->wait(*post, watch::kForever, watch::kForever);
-    } catch (const std::exception&) {
-      self->follow(post);
-    }
-  });
+  circle_.job->helpers().run(
+      [self = shared_from_this(), post, site = watch::language().call_site()] {
+        try {
+          self->wait(*post, watch::kForever, watch::kForever, &site);
+        } catch (const std::exception&) {
+          self->follow(post);
+        }
+      });
 }
 
 bool Messenger::follow(const std::shared_ptr<Post>& post, const std::function<bool()>& give_up) {

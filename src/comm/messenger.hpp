@@ -43,7 +43,7 @@ class Messenger : public std::enable_shared_from_this<Messenger> {
   void close();
 
  private:
-  bool wait(Post& post, Timeout limit, Timeout timeout);
+  bool wait(Post& post, Timeout limit, Timeout timeout, const std::string* site = nullptr);
   /// Moves the post along without the watch's knowledge. False if it gave up at a tick.
   bool follow(const std::shared_ptr<Post>& post, const std::function<bool()>& give_up = {});
   /// Settles a post that has ended well, and has any other ending reported.

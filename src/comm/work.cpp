@@ -65,6 +65,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     fulfilled_ = completed_;
     if (completed_) {
       fulfil(*future_, exception_, outputs_);
+    } else {
+      watched_ = watch::census::note_future(future_.get(), sizeof(c10::ivalue::Future));
     }
   }
   return future_;

@@ -37,6 +37,7 @@ class Work final : public c10d::Work {
   std::vector<at::Tensor> outputs_;
   Handle handle_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
+  std::shared_ptr<void> watched_;  // the future
   bool fulfilled_ = false;
 };
 

@@ -64,17 +64,27 @@ void EarlyBuckets::become_sender(comm::DeviceEngine::SendRest send_rest) {
   engine_->set_sender(send_rest_);
 }
 
-// After a failed pass, a call on another engine may be one that the other ranks do not make.
-bool EarlyBuckets::give_way(bool own_engine) {
-  const bool in_backward = current_pass() >= 0;
-  if (!begun_ || buckets_.empty() || !(own_engine || in_backward)) {
+bool EarlyBuckets::give_way() {
+  if (!begun_ || buckets_.empty() || current_pass() < 0) {
     return false;
   }
-  crowded_ |= in_backward;
+  crowded_ = true;
   while (sent_ < buckets_.size()) {
     send_next();
   }
   return true;
+}
+
+void EarlyBuckets::begin() {
+  take_back_void();
+  begun_ = !crowded_;
+}
+
+// The call that makes one void waits for this rank, so it makes all later ones void too.
+void EarlyBuckets::take_back_void() {
+  while (sent_ > 0 && buckets_[sent_ - 1].is_void()) {
+    --sent_;
+  }
 }
 
 void EarlyBuckets::on_gradient(const Parameter& parameter) {
@@ -135,7 +145,9 @@ comm::Body EarlyBuckets::body_for(Bucket& bucket, const watch::Signature& signat
   return [engine = engine_->shared_from_this(), tensor = bucket.memory, flight = bucket.flight,
           filled = comm::Marker(comm::current_stream(device())), side = side_, signature,
           timeout = timeout_](Collectives& ranks, Wait& call) {
-    ranks.barrier(call);
+    if (!comm::DeviceEngine::announce(ranks, call, signature)) {
+      return;
+    }
     const c10::OptionalStreamGuard on_side(side);
     const comm::Unrecorded unrecorded;
     filled.hold_up(side);
@@ -149,12 +161,11 @@ void EarlyBuckets::send_next() {
   Bucket& bucket = buckets_[sent_];
   fill(bucket);
   bucket.ticket = std::make_shared<comm::Ticket>();
-  bucket.ticket->signature = {
-      .operation = "bucket",
-      .count = bucket.memory.numel(),
-      .title = watch::concat("gradient bucket ", sent_ + 1, " of ", model_)};
+  bucket.ticket->signature = {.operation = "bucket",
+                              .count = bucket.memory.numel(),
+                              .title = watch::concat("gradient bucket ", sent_ + 1, " of ", model_),
+                              .early = true};
   bucket.ticket->timeout = timeout_;
-  bucket.ticket->early = true;
   bucket.ticket->body = body_for(bucket, bucket.ticket->signature);
   channel().submit(bucket.ticket);
   ++sent_;
@@ -206,6 +217,8 @@ size_t EarlyBuckets::collect(size_t count, const Parameters& parameters,
   for (size_t number = 0; number < count; ++number) {
     const Bucket& bucket = buckets_[number];
     channel().wait(*bucket.ticket);
+    TORCH_CHECK(!bucket.is_void(), "another thread has used the group of ", model_,
+                " on its device during a backward pass. Give that thread a group of its own.");
     if (bucket.flight) {
       engine_->finish(*bucket.flight);
     }

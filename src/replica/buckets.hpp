@@ -6,9 +6,9 @@
 // final on all ranks, and averages every other gradient as it would without them. So a backward
 // that fails needs no cleaning up. Its buckets pair with the others' as usual, and are found stale.
 //
-// An engine has one channel for everything. There, whichever other call comes first has the
-// remaining buckets sent as they are, so that all ranks have sent as many. If that happens inside
-// backward, as with SyncBatchNorm, it would in every pass, and no more buckets leave early.
+// An engine has one channel for everything. There, buckets that only some ranks have sent before
+// another call are void, and are sent again. A call inside backward, as with SyncBatchNorm, has the
+// remaining buckets sent as they are. It would come in every pass, so no more buckets leave early.
 #pragma once
 
 #include <memory>
@@ -34,13 +34,15 @@ class EarlyBuckets {
 
   /// Has the engine call `give_way`, by way of this function, ahead of any other call.
   void become_sender(comm::DeviceEngine::SendRest send_rest);
-  bool give_way(bool own_engine);
+  bool give_way();
 
   /// A backward pass has opened a round.
-  void begin() { begun_ = !crowded_; }
+  void begin();
   /// Sends the buckets that this gradient completes. Never waits.
   void on_gradient(const Parameter& parameter);
 
+  /// Makes void buckets unsent. Call before any of what follows.
+  void take_back_void();
   /// How many buckets have left since the last close.
   size_t sent() const { return sent_; }
   /// Sets the claim's `stale` and `irregular`.
@@ -77,6 +79,8 @@ class EarlyBuckets {
     size_t missing = 0;
     std::shared_ptr<comm::Ticket> ticket{};
     std::shared_ptr<comm::Flight> flight{};
+
+    bool is_void() const { return flight && ticket->done && !ticket->error && !flight->work; }
   };
   struct Arrival {
     size_t position;

@@ -158,13 +158,13 @@ void Replica::choose_early_buckets(const Meeting& meeting) {
       });
   if (Meeting(meeting).gather(willing ? 1 : 0) == std::vector(meeting.size(), 1)) {
     emplace(kUsualBucket);
-    early_->become_sender([weak = weak_from_this()](bool own_engine) {
+    early_->become_sender([weak = weak_from_this()] {
       const std::shared_ptr<Replica> self = weak.lock();
       if (!self || self->in_hook_) {
         return false;
       }
       const std::scoped_lock lock(self->mutex_);
-      return self->early_ && self->early_->give_way(own_engine);
+      return self->early_ && self->early_->give_way();
     });
   }
 }

@@ -114,6 +114,9 @@ void Replica::round(bool joined) {
   const c10::Device device = parameters_.device();
   fingerprint_.set_late(!device.is_cpu() || group_->engine_for(device) != nullptr);
   const uint64_t structure = parameters_.structure();
+  if (early_) {
+    early_->take_back_void();
+  }
   std::vector<Claim> claims = own_claims(joined);
   const Opening own{.structure = structure,
                     .buffers = buffers_.structure(),

@@ -3,21 +3,53 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <list>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "watch/threads.hpp"
 
 namespace lockstep::watch::census {
 namespace {
 
-std::atomic<int> others{0};  // besides the main thread
+struct Range {
+  uintptr_t begin;
+  uintptr_t end;
+};
+
+struct Roll {
+  std::atomic<size_t> others{0};  // counted, besides the main thread
+  std::mutex mutex;
+  std::map<pid_t, bool> threads;  // helpers and callers, and whether each is counted now
+  std::list<Range> futures;
+};
+
+/// Never destroyed, since threads outlive `main`.
+Roll* roll = new Roll;
 
 struct Thread {
   Thread() = default;
   Thread(const Thread&) = delete;
   Thread& operator=(const Thread&) = delete;
-  ~Thread() { others -= counted ? 1 : 0; }
+  ~Thread() {
+    if (id != 0) {
+      const std::scoped_lock lock(roll->mutex);
+      roll->threads.erase(id);
+      roll->others -= helper ? 0 : 1;
+    }
+  }
 
+  void enrol(bool counted) {
+    id = id != 0 ? id : gettid();
+    const std::scoped_lock lock(roll->mutex);
+    roll->threads[id] = counted;
+  }
+
+  pid_t id = 0;  // unless it is not on the roll
   bool seen = false;
-  bool counted = false;
   bool helper = false;
 };
 
@@ -25,9 +57,15 @@ thread_local Thread this_thread;
 
 // The thread that forks is the child's main thread, and its only one.
 [[maybe_unused]] const int on_fork = pthread_atfork(nullptr, nullptr, [] {
-  others = 0;
-  this_thread.counted = false;
+  roll = new Roll;
+  this_thread.id = 0;
 });
+
+/// Stores and Gloo have threads that only move bytes. Whoever waits for those sets a timeout.
+bool serves_sockets(pid_t thread) {
+  const std::string name = threads::name(thread);
+  return name.starts_with("pt_tcpstore") || name == "gloo_tcp_loop";
+}
 
 }  // namespace
 
@@ -35,20 +73,73 @@ void note_call() {
   Thread& thread = this_thread;
   if (!thread.seen) [[unlikely]] {
     thread.seen = true;
-    thread.counted = !thread.helper && gettid() != getpid();
-    others += thread.counted ? 1 : 0;
+    if (!thread.helper && gettid() != getpid()) {
+      ++roll->others;
+      thread.enrol(true);
+    }
   }
 }
 
-void become_helper() { this_thread.helper = true; }
+void become_helper() {
+  this_thread.helper = true;
+  this_thread.enrol(false);
+}
 
 bool in_helper() { return this_thread.helper; }
 
-std::shared_ptr<void> busy_helper() {
-  ++others;
-  return {&others, [](void*) { --others; }};
+std::function<void()> counted(std::function<void()> task) {
+  return [task = std::move(task), busy = keep_busy()] {
+    this_thread.enrol(true);
+    task();
+    this_thread.enrol(false);
+  };
 }
 
-int count() { return 1 + others; }
+std::shared_ptr<void> keep_busy() {
+  ++roll->others;
+  return {roll, [](Roll* own) { --own->others; }};
+}
+
+std::shared_ptr<void> note_future(const void* memory, size_t bytes) {
+  const auto begin = reinterpret_cast<uintptr_t>(memory);
+  const std::scoped_lock lock(roll->mutex);
+  const auto entry = roll->futures.insert(roll->futures.end(), {begin, begin + bytes});
+  return {roll, [entry](Roll* own) {
+            if (own == roll) {  // a forked child may have inherited its lock locked
+              const std::scoped_lock lock(own->mutex);
+              own->futures.erase(entry);
+            }
+          }};
+}
+
+size_t count() { return 1 + roll->others; }
+
+bool the_rest_sleep(size_t waiting) {
+  std::unique_lock lock(roll->mutex);
+  std::map<pid_t, bool> known = roll->threads;
+  lock.unlock();
+  known[getpid()] = true;
+  size_t parked = 0;
+  size_t on_futures = 0;
+  for (const auto& [thread, is_counted] : known) {
+    if (const auto address = is_counted ? threads::parked_on(thread) : std::nullopt) {
+      ++parked;
+      const std::scoped_lock futures_lock(roll->mutex);
+      on_futures += std::ranges::count_if(roll->futures, [&](const Range& future) {
+        return future.begin <= *address && *address < future.end;
+      });
+    }
+  }
+  if (parked == 0 || waiting + parked < count()) {
+    return false;
+  }
+  if (waiting + on_futures >= count()) {
+    return true;
+  }
+  const std::vector<pid_t> all = threads::all();
+  return !all.empty() && std::ranges::all_of(all, [&](pid_t thread) {
+    return known.contains(thread) || threads::parked_on(thread) || serves_sockets(thread);
+  });
+}
 
 }  // namespace lockstep::watch::census

@@ -1,7 +1,9 @@
-// Counts the threads of this process that might make a call. The process is blocked only when all
-// of them wait: its main thread, every thread that has communicated, and every busy helper.
+// Counts the threads of this process that might make a call: its main thread, every thread that has
+// communicated, and every busy helper. The process is blocked only when none of them can go on.
 #pragma once
 
+#include <cstddef>
+#include <functional>
 #include <memory>
 
 namespace lockstep::watch::census {
@@ -13,9 +15,18 @@ void note_call();
 void become_helper();
 bool in_helper();
 
-/// Counts one helper for as long as the result lives.
-std::shared_ptr<void> busy_helper();
+/// A helper's task, which is counted from now until it has ended.
+std::function<void()> counted(std::function<void()> task);
+/// The process is not blocked for as long as the result lives.
+std::shared_ptr<void> keep_busy();
 
-int count();
+/// While the result lives, a thread that sleeps on this memory waits for a helper's call.
+std::shared_ptr<void> note_future(const void* memory, size_t bytes);
+
+size_t count();
+
+/// Whether those that are not among the `waiting` are asleep for as long as these wait: on the
+/// future of a call, or on anything else while no thread is left to wake them. Asks the kernel.
+bool the_rest_sleep(size_t waiting);
 
 }  // namespace lockstep::watch::census

@@ -43,6 +43,9 @@ std::optional<Finding> find_mismatch(const Snapshot& snapshot, const std::vector
   std::map<std::pair<uint64_t, uint64_t>, std::vector<Witness>> calls;
   for (const Witness& witness : waits) {
     const Pending& wait = *witness.wait;
+    if (wait.early && !wait.mismatched) {
+      continue;
+    }
     if (is_collective(wait)) {
       calls[{wait.id.stream, wait.id.number}].push_back(witness);
     } else if (wait.mismatched) {

@@ -145,14 +145,17 @@ bool Inspector::confirmed(const Finding& finding, Clock::time_point now) {
 
 void Inspector::mention_slow_waits(const Snapshot& snapshot) {
   for (const int rank : hosts_[host_].ranks) {
-    for (const Pending& wait : snapshot.statuses[rank].waits) {
-      if (wait.seconds >= slow_limit_.count() && !wait.in_helper) {
-        const std::pair call(wait.id.stream, wait.id.number == 0 ? wait.serial : wait.id.number);
-        if (std::exchange(mentioned_, call) != call) {
-          std::cerr << report_slow(snapshot, {rank, &wait}) + '\n';
-        }
-        return;
+    const Status& status = snapshot.statuses[rank];
+    if (status.waits.empty()) {
+      continue;
+    }
+    const Pending& wait = status.foremost();
+    if (wait.seconds >= slow_limit_.count() && (status.blocked || !wait.in_helper)) {
+      const std::pair call(wait.id.stream, wait.id.number == 0 ? wait.serial : wait.id.number);
+      if (std::exchange(mentioned_, call) != call) {
+        std::cerr << report_slow(snapshot, {rank, &wait}) + '\n';
       }
+      return;
     }
   }
 }

@@ -132,9 +132,7 @@ std::pair<std::string, std::string> describe(const Status& status) {
     return {fate(status), ""};
   }
   if (!status.waits.empty()) {
-    const Pending& wait = *std::ranges::min_element(status.waits, {}, [](const Pending& w) {
-      return std::pair(w.id.role == Role::callbacks, w.in_helper);
-    });
+    const Pending& wait = status.foremost();
     return {doing(wait), wait.site};
   }
   switch (status.presence) {

@@ -36,6 +36,8 @@ struct Signature {
 
   /// For calls that the user did not spell out. Shown in place of the above, and not compared.
   std::string title{};
+  /// A bucket: nobody may ever come to need it, and it may give way to another rank's call.
+  bool early = false;
 
   uint64_t hash() const {
     // Apart, so that the processor can work on all at once.

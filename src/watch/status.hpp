@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace lockstep::watch {
@@ -57,6 +58,7 @@ struct Pending {
   uint64_t ticks = 0;   // how often the thread has looked and found that it must wait on
   double seconds = 0;
   bool in_helper = false;
+  bool early = false;  // see Signature
   bool overdue = false;
   bool mismatched = false;
   bool broken = false;       // the connection to `missing` has failed
@@ -69,9 +71,9 @@ struct Pending {
   std::string note;  // what the thread itself knows about a mismatch
 
   static auto fields(auto& s) {
-    return std::tie(s.id, s.signature, s.serial, s.ticks, s.seconds, s.in_helper, s.overdue,
-                    s.mismatched, s.broken, s.ranks, s.missing, s.operation, s.call, s.group,
-                    s.site, s.note);
+    return std::tie(s.id, s.signature, s.serial, s.ticks, s.seconds, s.in_helper, s.early,
+                    s.overdue, s.mismatched, s.broken, s.ranks, s.missing, s.operation, s.call,
+                    s.group, s.site, s.note);
   }
 };
 
@@ -101,7 +103,8 @@ struct Progress {
 
 struct Status {
   Presence presence = Presence::unknown;
-  bool blocked = false;  // every thread that could make a call is in `waits`
+  bool blocked =
+      false;  // every thread that could make a call is in `waits`, or sleeps until one ends
   std::vector<Pending> waits;
   std::vector<StreamState> streams;
   std::vector<CallId> posted;  // unfinished sends and receives, waited for or not
@@ -113,6 +116,13 @@ struct Status {
   }
 
   bool gone() const { return presence >= Presence::left; }
+
+  /// The wait that says most about what the rank is doing. There has to be one.
+  const Pending& foremost() const {
+    return *std::ranges::min_element(waits, {}, [](const Pending& wait) {
+      return std::pair(wait.id.role == Role::callbacks, wait.in_helper);
+    });
+  }
 
   Tally tally(int peer) const {
     const auto found = std::ranges::find(tallies, peer, &Tally::peer);

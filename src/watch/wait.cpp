@@ -16,6 +16,7 @@ Pending& Wait::enter() {
     pending.id = id_;
     pending.signature = signature();
     pending.in_helper = census::in_helper();
+    pending.early = signature_.early;
     pending.ranks = stream_.ranks();
     pending.operation = signature_.operation.text;
     pending.call = signature_.describe();

@@ -17,6 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kIdleBeat = 50ms;
+/// In seconds. Shorter waits are common, and no reason to look at the other threads.
+constexpr double kLongWait = 0.1;
 
 int seat_of(const std::vector<Member>& members, int rank) {
   return static_cast<int>(std::ranges::count(members.begin(), members.begin() + rank,
@@ -52,7 +54,7 @@ void Watch::stop() {
 
 Status Watch::status() {
   Status status;
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   status.presence = leaving_ ? Presence::left : Presence::running;
   status.progress = progress_;
   status.streams.assign(closed_.begin(), closed_.end());
@@ -64,7 +66,11 @@ Status Watch::status() {
   }
   if (!leaving_) {
     status.waits.assign(waits_.begin(), waits_.end());
-    status.blocked = std::ssize(waits_) >= census::count();
+    status.blocked = waits_.size() >= census::count();
+  }
+  lock.unlock();
+  if (!status.blocked && !status.waits.empty() && status.waits.front().seconds >= kLongWait) {
+    status.blocked = census::the_rest_sleep(status.waits.size());
   }
   return status;
 }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -40,6 +41,23 @@ def test_a_call_after_passes_that_failed_at_different_buckets(rank):
     early = model.stats().early_bytes
     check(model, steps=60)
     assert model.stats().early_bytes > early
+
+
+@pytest.mark.parametrize("then", ["call", "slow call", "new model"])
+@on("aaa+", "aab+")
+def test_what_follows_a_pass_that_failed_on_one_rank_and_never_began_on_the_others(rank, then):
+    model = wrap(mlp(nn.Linear(7, 7)))
+    check(model)
+    if rank == 0:
+        with model.module[0].bias.register_hook(fail), contextlib.suppress(torch.OutOfMemoryError):
+            one_pass(model, rank, salt=9)
+    if then == "new model":
+        del model
+        model = wrap(mlp(nn.Linear(7, 7), nn.Linear(7, 7)))
+    else:
+        time.sleep(0.7 * (then == "slow call" and rank == 2))  # so that the watch looks
+        assert sum_of_ranks() == 3
+    check(model)
 
 
 @pytest.mark.parametrize("other_group", [False, True])
@@ -118,7 +136,7 @@ def test_a_call_against_a_round_is_named():
         check(model)
         one_pass(model, rank) if rank else sum_of_ranks()
 
-    report = report_of(lockstep.MismatchError, body, "aa+")
+    report = report_of(lockstep.DeadlockError, body, "aa+")
     assert "all_reduce(float32[1], SUM)" in report
     assert "gradient round 4" in report
 

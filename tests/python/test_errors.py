@@ -8,6 +8,7 @@ import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -197,6 +198,84 @@ def test_a_deadlock_inside_a_communication_hook(layout):
         one_pass(model, rank)
 
     assert_says(report_of(DeadlockError, body, layout), "rank 0 +all_reduce.*group 1")
+
+
+def future_of_a_sum(group):
+    return dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+
+
+def in_a_thread(group):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: dist.barrier(group)).result()
+
+
+def beside_a_timer(group):
+    threading.Timer(1000, print).start()  # as a progress bar has
+    future_of_a_sum(group).wait()
+
+
+def inside_a_callback(group):
+    met = dist.barrier(async_op=True).get_future()
+    met.then(lambda _: future_of_a_sum(group).wait()).wait()
+
+
+SLEEPS = {
+    "future": beside_a_timer,
+    "chain": lambda group: torch.futures.wait_all(
+        [future_of_a_sum(group).then(torch.Future.value)]
+    ),
+    "callback": inside_a_callback,
+    "receive": lambda group: dist.irecv(torch.ones(1), group=group).get_future().wait(),
+    "thread": in_a_thread,
+}
+
+
+@pairs
+@pytest.mark.parametrize("how", SLEEPS)
+def test_a_deadlock_whose_ranks_sleep_outside_their_calls(layout, how):
+    def body(rank):
+        groups = [dist.new_group(), dist.new_group()]
+        with pytest.raises(RuntimeError, match="are waiting for each other") as caught:
+            SLEEPS[how](groups[rank])  # a callback's error comes wrapped
+        assert_says(str(caught.value), r"rank 0 .*group 1 .*" + SITE, r"rank 1 .*group 2 .*" + SITE)
+
+    run(body, layout)
+
+
+def test_a_deadlock_of_the_stock_wrapper():
+    def body(rank):
+        group, model = dist.new_group(), torch.nn.parallel.DistributedDataParallel(mlp())
+        one_pass(model, rank) if rank else dist.barrier(group)
+
+    assert_says(report_of(DeadlockError, body), "rank 0 +barrier", "rank 1 +all_reduce")
+
+
+@pytest.mark.parametrize("waker", ["timer", "busy thread", "process"])
+def test_a_rank_that_something_else_will_wake_is_only_slow(waker):
+    woken = Event() if waker == "process" else threading.Event()
+
+    def keep_busy():
+        end = time.monotonic() + 1.6
+        while time.monotonic() < end:
+            pass
+        woken.set()
+
+    def body(rank):
+        group = dist.new_group()
+        if rank == 2:
+            time.sleep(1.6)
+            woken.set()
+        elif rank == 0:
+            future = future_of_a_sum(None)
+            if waker == "timer":
+                threading.Timer(1.6, woken.set).start()
+            elif waker == "busy thread":
+                threading.Thread(target=keep_busy).start()
+            woken.wait()
+        dist.barrier(group)
+        return (future_of_a_sum(None) if rank else future).wait()[0].item()
+
+    assert run(body, "aaa") == [3, 3, 3]
 
 
 @layouts
