@@ -4,7 +4,9 @@ PYTHON ?= $(shell PATH="$(OUTER_PATH)" command -v python3)
 OUTER_PATH := $(PATH)
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Few of the installed modules are ever imported. Those have to be compiled once, not in each process.
 INSTALL := $(VENV)/bin/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 CPP := $(shell find src include tests examples benchmarks -name '*.[ch]pp')
