@@ -14,6 +14,8 @@ STORE_PORT = "LOCKSTEP_STORE_PORT"
 SIGNALLED_ALONE = "LOCKSTEP_SIGNALLED_ALONE"
 #: Where processes note that they have used Lockstep: see lockstep._summary.
 ROLL = "LOCKSTEP_ROLL"
+#: Where a rank that is an executable leaves the last error that Lockstep has raised in it.
+LAST_ERROR = "LOCKSTEP_LAST_ERROR"
 #: For a rank whose script has to be the first to import PyTorch.
 after_torch: list[Callable[[], None]] = []
 

@@ -16,18 +16,22 @@ from _lockstep_autoload import ROLL
 from ._extension import core
 
 
+def shared_file() -> tuple[int, str]:
+    """An anonymous file, and what a variable has to hold for descendants to find it."""
+    descriptor, file = tempfile.mkstemp(prefix=f"lockstep-{secrets.token_hex(8)}-")
+    os.unlink(file)
+    return descriptor, f"{os.path.basename(file)} /proc/{os.getpid()}/fd/{descriptor}"
+
+
 def begin(*, swapped: bool) -> None:
     """Does nothing in a process whose ancestor has called it."""
     if ROLL in os.environ:
         return
-    roll, file = tempfile.mkstemp(prefix=f"lockstep-{secrets.token_hex(8)}-")
-    os.unlink(file)
-    pid = os.getpid()
-    os.environ[ROLL] = f"{os.path.basename(file)} /proc/{pid}/fd/{roll}"
+    roll, os.environ[ROLL] = shared_file()
     # Under srun or mpirun every rank is outermost, and rank 0 speaks for all.
     if swapped and next(filter(None, map(os.environ.get, core.rank_variables())), "0") == "0":
         _say("on, in place of PyTorch's DistributedDataParallel and its process groups")
-        atexit.register(_warn_if_unused, roll, pid)
+        atexit.register(_warn_if_unused, roll, os.getpid())
 
 
 def sum_up() -> None:

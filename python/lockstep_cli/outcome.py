@@ -7,6 +7,9 @@ import time
 from dataclasses import asdict, dataclass
 from typing import IO
 
+#: The errors that another attempt would only meet again.
+LASTING = ("MismatchError", "DeadlockError", "DivergenceError")
+
 
 @dataclass(frozen=True)
 class Report:
@@ -17,7 +20,7 @@ class Report:
     headline: str  # with a place for "{ranks}"; empty if the script's own message says it all
     text: str = ""
     shared: bool = False  # an error of Lockstep's, which all ranks raise
-    lasting: bool = False  # another attempt would only meet it again
+    lasting: bool = False  # there is no point in a restart
 
     def write(self, file: IO[str]) -> None:
         file.write(json.dumps(asdict(self)) + "\n")
@@ -29,6 +32,7 @@ class Outcome:
     rank: int
     reports: IO[str]  # where the rank writes its report
     events: IO[str] | None  # and its trace
+    last_error: IO[bytes] | None = None  # all that an executable says
     pid: int = 0
     ended: bool = False
     report: Report | None = None
@@ -45,11 +49,18 @@ class Outcome:
         line = os.pread(file, os.fstat(file).st_size, 0)
         if line.endswith(b"\n"):
             self.report = Report(**json.loads(line))
+        elif status and (status > 0 or status == -signal.SIGABRT) and (error := self._last_error()):
+            code, lasting = status if status > 0 else 128 - status, error.startswith(LASTING)
+            self.report = Report(ended_at, code, "{ranks} failed:", error, True, lasting)
         elif status and status < 0:
             cause = f"signal {-status} ({signal.strsignal(-status)})"
             self.report = Report(ended_at, 128 - status, f"{{ranks}} ended by {cause}")
         elif status:
             self.report = Report(ended_at, status, f"{{ranks}} exited with status {status}")
+
+    def _last_error(self) -> str:
+        noted = self.last_error.read() if self.last_error else b""
+        return noted.partition(b"\0")[0].decode(errors="backslashreplace")
 
 
 def explain(outcomes: list[Outcome]) -> tuple[str, int]:

@@ -23,11 +23,12 @@ class Program:
     kind: Kind
     name: str
     args: list[str]
+    fresh: bool = False  # it was named with the interpreter
 
     @property
     def forkable(self) -> bool:
         """False also for a script that expects to be the first to import PyTorch."""
-        if self.kind == "executable":
+        if self.kind == "executable" or self.fresh:
             return False
         stem = self.name.replace(".", "/")
         for path in [self.name] if self.kind == "script" else [f"{stem}.py", f"{stem}/__main__.py"]:
@@ -50,6 +51,21 @@ def find(command: list[str], *, module: bool, no_python: bool) -> Program:
     if readable and not no_python and (name.endswith(".py") or not runnable):
         return Program("script", name, args)
     if found := os.path.abspath(name) if runnable else shutil.which(name):
-        return Program("executable", found, args)
+        return _run_by_this_python(found, args) or Program("executable", found, args)
     missing = "is not executable" if readable else "is neither a file nor a command"
     sys.exit(f"lockstep run: {name!r} {missing}")
+
+
+def _run_by_this_python(executable: str, args: list[str]) -> Program | None:
+    """Such a command is taken apart, so that its errors and its trace reach the launcher."""
+    folder = os.path.dirname(executable)  # which tells virtual environments apart
+    if folder != os.path.dirname(sys.executable) or not os.path.samefile(
+        executable, sys.executable
+    ):
+        return None
+    match args:
+        case ["-m", module, *rest]:
+            return Program("module", module, rest, fresh=True)
+        case [script, *rest] if script.endswith(".py") and os.path.isfile(script):
+            return Program("script", script, rest, fresh=True)
+    return None

@@ -16,10 +16,9 @@ from typing import IO, Any, NoReturn, cast
 from _lockstep_autoload import SIGNALLED_ALONE
 
 from . import trace, warm
-from .outcome import Report
+from .outcome import LASTING, Report
 from .program import Kind, Program
 
-_LASTING = ("MismatchError", "DeadlockError", "DivergenceError")
 _OWN_FILES = (__file__, runpy.run_path.__code__.co_filename)
 
 
@@ -82,7 +81,7 @@ def fail(error: BaseException, reports: IO[str]) -> NoReturn:
         report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C", lasting=True)
     elif not isinstance(error, SystemExit):
         shared = type(error).__module__ == "lockstep"
-        lasting = shared and type(error).__name__ in _LASTING
+        lasting = shared and type(error).__name__ in LASTING
         report = Report(now, 1, "{ranks} failed:", _traceback(error), shared, lasting)
     elif isinstance(error.code, int):
         report = Report(now, error.code % 256 or 1, f"{{ranks}} exited with status {error.code}")

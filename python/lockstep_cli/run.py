@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, NoReturn
 
-import _lockstep_autoload
+from _lockstep_autoload import LAST_ERROR, ROLL, STORE_PORT, on_torch_import
 
 from . import cores, program, rank, trace, warm
 from .main import AGENT_FLAGS, SHUTDOWN_TIMEOUT
@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
         atexit.register(warm.at_exit)  # first, so that it runs last
     from lockstep import _summary  # noqa: PLC0415
 
-    _lockstep_autoload.on_torch_import()  # again, in case PyTorch's autoloading is disabled
+    on_torch_import()  # again, in case PyTorch's autoloading is disabled
     _summary.begin(swapped=False)
     if restartable:
         warm.prepare()
@@ -96,6 +96,9 @@ def _attempt(
     launcher, outcomes = os.getpid(), []
     for number in range(options.ranks):
         outcome = Outcome(number, _nameless_file(), _nameless_file() if options.trace else None)
+        if chosen.kind == "executable":
+            shared = import_module("lockstep._summary").shared_file()
+            outcome.last_error, os.environ[LAST_ERROR] = os.fdopen(shared[0], "rb"), shared[1]
         streams = relay.connect(number, logs[number]) if relay else {}
         if (pid := os.fork()) == 0:
             listener.close()
@@ -148,7 +151,7 @@ def _listen(port: int) -> socket.socket:
         )
     address, port = listener.getsockname()
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    os.environ[_lockstep_autoload.STORE_PORT] = str(port)
+    os.environ[STORE_PORT] = str(port)
     return listener
 
 
@@ -165,7 +168,7 @@ def _export(options: argparse.Namespace) -> None:
     )
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    for name in ("RANK", "LOCAL_RANK", _lockstep_autoload.ROLL):  # of a job that encloses this one
+    for name in ("RANK", "LOCAL_RANK", ROLL, LAST_ERROR):  # of a job that encloses this one
         os.environ.pop(name, None)
 
 

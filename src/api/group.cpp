@@ -1,5 +1,6 @@
 // The job and its groups. Collectives go through the backend that Python uses, so the two can meet.
 
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <numeric>
@@ -9,6 +10,8 @@
 #include "comm/backend.hpp"
 #include "comm/direct.hpp"
 #include "comm/start.hpp"
+#include "lockstep/errors.hpp"
+#include "watch/launcher.hpp"
 
 namespace lockstep {
 namespace {
@@ -51,6 +54,25 @@ void leave_at_exit() {
   }
 }
 
+/// An uncaught error would abort every rank, each with the whole report and a core dump.
+void leave_the_report_to_the_launcher() {
+  static const std::terminate_handler previous = std::set_terminate([] {
+    try {
+      if (const std::exception_ptr uncaught = std::current_exception()) {
+        std::rethrow_exception(uncaught);
+      }
+    } catch (const Error& error) {
+      if (watch::launcher::will_print(error.what())) {
+        std::cout.flush();
+        std::fflush(nullptr);
+        std::_Exit(1);
+      }
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the previous handler tells of it
+    }
+    previous();
+  });
+}
+
 template <typename Options>
 Options blocking(Options options = {}) {
   options.asyncOp = false;
@@ -73,6 +95,7 @@ Group init(const InitOptions& options) {
     world.group = Access::group(job->new_group("0", {}, options.timeout));
     world.groups = 1;
     [[maybe_unused]] static const int registered = std::atexit(leave_at_exit);
+    leave_the_report_to_the_launcher();
   }
   return *world.group;
 }

@@ -4,12 +4,11 @@
 
 #include <algorithm>
 #include <chrono>
-#include <filesystem>
 #include <iomanip>
 #include <mutex>
 
 #include "replica/totals.hpp"
-#include "watch/settings.hpp"
+#include "watch/launcher.hpp"
 #include "watch/text.hpp"
 
 namespace lockstep {
@@ -80,17 +79,9 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
   return out << text;
 }
 
-// The roll is an anonymous file of an ancestor's: "NAME /proc/PID/fd/N".
 void note_use(int rank) {
-  const std::string roll = watch::setting("LOCKSTEP_ROLL");
-  if (roll.empty()) {
+  if (!watch::launcher::note_use()) {
     return;
-  }
-  const std::string name = roll.substr(0, roll.find(' '));
-  const std::string path = roll.substr(roll.find(' ') + 1);
-  std::error_code ignored;  // the keeper may be gone, or on another host
-  if (std::filesystem::read_symlink(path, ignored).filename() == name + " (deleted)") {
-    std::filesystem::resize_file(path, 1, ignored);
   }
   const std::scoped_lock lock(process().mutex);
   if (rank == 0 && std::exchange(process().speaker, getpid()) != getpid()) {

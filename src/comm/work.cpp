@@ -34,9 +34,11 @@ void Work::complete(const std::exception_ptr& error) {
 bool Work::wait(std::chrono::milliseconds timeout) {
   if (!c10d::Work::isCompleted() &&
       !handle_.wait(timeout == kNoTimeout ? watch::kForever : timeout)) {
-    watch::raise({watch::Fault::timeout,
-                  watch::concat("wait() reached its timeout of ", timeout.count(),
-                                " ms. The call is still under way, and can be waited for again.")});
+    // Nothing has failed, so the launcher need not hear of it.
+    watch::language().raise(
+        {watch::Fault::timeout,
+         watch::concat("wait() reached its timeout of ", timeout.count(),
+                       " ms. The call is still under way, and can be waited for again.")});
   }
   return c10d::Work::wait(kNoTimeout);
 }

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "lockstep/errors.hpp"
+#include "watch/launcher.hpp"
 #include "watch/text.hpp"
 
 namespace lockstep::watch {
@@ -49,6 +50,7 @@ const Language& language() { return *installed(); }
 void set_language(const Language& replacement) { installed() = &replacement; }
 
 void raise(const Failure& failure) {
+  launcher::note_error(failure);
   language().raise(failure);
   std::terminate();  // the compiler does not trust [[noreturn]] on a virtual function
 }

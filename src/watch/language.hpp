@@ -45,6 +45,7 @@ const Language& language();
 /// `replacement` must never be destroyed.
 void set_language(const Language& replacement);
 
+/// Also tells the launcher.
 [[noreturn]] void raise(const Failure& failure);
 
 }  // namespace lockstep::watch

@@ -1,4 +1,4 @@
-// Rank 1 of a job whose other ranks are written in Python.
+// Rank 1 of a job whose other ranks are written in Python. Among its own kind, it fails at once.
 
 #include <ATen/ATen.h>
 
@@ -6,7 +6,7 @@
 
 int main() {
   const lockstep::Group world = lockstep::init();
-  const at::Tensor tensor = at::full({1000}, 10.0);
+  const at::Tensor tensor = at::full({1000L * world.rank()}, 10.0);
   world.all_reduce(tensor);
   world.broadcast(tensor.mul_(2), 1);
   world.all_gather(at::empty({world.size()}, at::kLong), at::full({1}, 7, at::kLong));

@@ -73,6 +73,15 @@ def test_the_api(programs):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_an_uncaught_error_is_printed_once_and_not_retried(programs):
+    result = launch("run", "-n", "3", "--max-restarts=1", programs / "partner")
+    assert result.returncode == 1
+    _, headline, report = result.stderr.split("\n", 2)
+    assert re.fullmatch(r"lockstep: rank \d failed:", headline)
+    assert report.startswith("MismatchError: ranks 0, 1 and 2 made calls that do not match.")
+    assert report.count("do not match") == 1
+
+
 @pytest.mark.parametrize(
     ("init", "hosts"), [("lockstep.init()", "aaa"), ("dist.init_process_group('lockstep')", "aba")]
 )

@@ -100,6 +100,18 @@ def test_the_root_cause_comes_once_and_last(tmp_path, fault, status, last_words)
     assert "runpy" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("shell", "tracebacks"), [([], 1), (["sh", "-c", '"$@"; exit $?', "-"], 2)]
+)
+def test_the_root_cause_of_a_command_that_starts_python(tmp_path, shell, tracebacks):
+    path = script(tmp_path, TRAINING, "dist.all_reduce(torch.ones(1 + rank))")
+    result = launch("run", "-n", "2", "--max-restarts=1", *shell, sys.executable, path)
+    assert (result.returncode, result.stderr.count("Traceback")) == (1, tracebacks)
+    assert "restart" not in result.stderr
+    _, last = result.stderr.split(" failed:\n")
+    assert re.search(r"(?s)MismatchError: .*float32\[2\].* have to be equal too.\n$", last)
+
+
 def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(tmp_path):
     daemon = """
     import threading
@@ -279,7 +291,7 @@ def test_a_module_an_executable_and_a_script_that_must_import_pytorch_itself_all
     run = ["env", "-C", tmp_path, *LOCKSTEP, "run", "-n", "2"]
     jobs = [
         start([*run, *program])
-        for program in (["-m", "trainer"], [sys.executable, path], ["--trace=trace", first])
+        for program in (["-m", "trainer"], ["env", sys.executable, path], ["--trace=trace", first])
     ]
     for result in map(finish, jobs):
         assert_trained([result], 2)
