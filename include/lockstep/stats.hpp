@@ -26,6 +26,8 @@ struct Stats {
   std::vector<std::string> unused_parameters{};
   /// The last round after which all parameters have been found equal on all ranks.
   std::optional<uint64_t> verified_round{};
+  /// False while the replicas are taken to differ on purpose, and so are not compared.
+  bool comparing = true;
 };
 
 /// Prints a table, without a last newline.

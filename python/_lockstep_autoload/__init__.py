@@ -5,7 +5,6 @@ It stands apart from `lockstep` so that, unless it is asked for, nothing else is
 
 import os
 import sys
-from collections.abc import Callable
 from importlib import import_module
 
 #: Set by `lockstep run` to the port of the store that it serves.
@@ -16,8 +15,8 @@ SIGNALLED_ALONE = "LOCKSTEP_SIGNALLED_ALONE"
 ROLL = "LOCKSTEP_ROLL"
 #: Where a rank that is an executable leaves the last error that Lockstep has raised in it.
 LAST_ERROR = "LOCKSTEP_LAST_ERROR"
-#: For a rank whose script has to be the first to import PyTorch.
-after_torch: list[Callable[[], None]] = []
+#: Where all ranks write their events under `lockstep run --trace`.
+TRACE = "LOCKSTEP_TRACE"
 
 
 def swap_wanted() -> bool:
@@ -32,5 +31,3 @@ def on_torch_import() -> None:
         import_module("lockstep._torch").share_only_the_launchers_store(STORE_PORT)
     if swap_wanted():
         import_module("lockstep._swap").install()
-    while after_torch:
-        after_torch.pop()()

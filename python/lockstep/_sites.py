@@ -42,11 +42,4 @@ def call_site() -> str:
     if best is None:
         return ""
     code = best.f_code
-    return printable(f"{os.path.basename(code.co_filename)}:{best.f_lineno} in {code.co_name}")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name from a user's code cannot act on a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return f"{os.path.basename(code.co_filename)}:{best.f_lineno} in {code.co_name}"

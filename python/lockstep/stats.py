@@ -21,6 +21,8 @@ class Stats:
     unused_parameters: list[str]
     #: The last round after which all parameters have been found equal on all ranks.
     verified_round: int | None
+    #: False while the replicas are taken to differ on purpose, and so are not compared.
+    comparing: bool
 
     def __repr__(self) -> str:
         return str(core.tabulate_stats(vars(self)))

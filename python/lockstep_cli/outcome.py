@@ -31,7 +31,6 @@ class Report:
 class Outcome:
     rank: int
     reports: IO[str]  # where the rank writes its report
-    events: IO[str] | None  # and its trace
     last_error: IO[bytes] | None = None  # all that an executable says
     pid: int = 0
     ended: bool = False
@@ -63,12 +62,23 @@ class Outcome:
         return noted.partition(b"\0")[0].decode(errors="backslashreplace")
 
 
+def _failures(outcomes: list[Outcome]) -> list[tuple[Report, int]]:
+    """With their ranks, and the root cause first."""
+    failures = [(outcome.report, outcome.rank) for outcome in outcomes if outcome.report]
+    return sorted(failures, key=lambda failure: (failure[0].shared, failure[0].time))
+
+
+def would_recur(outcomes: list[Outcome]) -> bool:
+    """An error of Lockstep's does not count if it has come of a rank's own exception."""
+    reports = [report for report, _ in _failures(outcomes)]
+    raised = any(each.text and not each.shared for each in reports)
+    return any(each.lasting and not (each.shared and raised) for each in reports)
+
+
 def explain(outcomes: list[Outcome]) -> tuple[str, int]:
     """What to print, with each distinct error once and the root cause last, and the exit status."""
-    failures = [(outcome.report, outcome.rank) for outcome in outcomes if outcome.report]
-    if not failures:
+    if not (failures := _failures(outcomes)):
         return "", 0
-    failures.sort(key=lambda failure: (failure[0].shared, failure[0].time))
     cause = failures[0][0]
     ranks: dict[tuple[str, str], list[int]] = {}
     for report, rank in failures:

@@ -57,7 +57,7 @@ def find(command: list[str], *, module: bool, no_python: bool) -> Program:
 
 
 def _run_by_this_python(executable: str, args: list[str]) -> Program | None:
-    """Such a command is taken apart, so that its errors and its trace reach the launcher."""
+    """Such a command is taken apart, so that its errors reach the launcher."""
     folder = os.path.dirname(executable)  # which tells virtual environments apart
     if folder != os.path.dirname(sys.executable) or not os.path.samefile(
         executable, sys.executable

@@ -15,7 +15,7 @@ from typing import IO, Any, NoReturn, cast
 
 from _lockstep_autoload import SIGNALLED_ALONE
 
-from . import trace, warm
+from . import warm
 from .outcome import LASTING, Report
 from .program import Kind, Program
 
@@ -29,33 +29,25 @@ def reseed() -> None:
         numpy_random.seed()
 
 
-def command_for(program: Program, reports: IO[str], events: IO[str] | None) -> list[str]:
+def command_for(program: Program, reports: IO[str]) -> list[str]:
     """Calls `run` in a new interpreter."""
-    descriptors = [file.fileno() for file in (reports, events) if file]
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, True)
-    files = ",".join(map(str, descriptors))
-    return [sys.executable, "-m", __name__, files, program.kind, program.name, *program.args]
+    os.set_inheritable(file := reports.fileno(), True)
+    return [sys.executable, "-m", __name__, str(file), program.kind, program.name, *program.args]
 
 
-def run(program: Program, reports: IO[str], events: IO[str] | None = None) -> NoReturn:
+def run(program: Program, reports: IO[str]) -> NoReturn:
     """Runs the program as `python` would."""
     sys.argv = [program.name, *program.args]
     if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, and none lost to a signal
         sys.stdout.reconfigure(line_buffering=True)
     pid = os.getpid()
     os.environ[SIGNALLED_ALONE] = str(pid)
-    if events:
-        trace.start()
     try:
         _run_as_main(program)
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise
         fail(error, reports)
-    finally:
-        if events and os.getpid() == pid:
-            trace.dump(events)
     sys.exit(0)
 
 
@@ -80,8 +72,9 @@ def fail(error: BaseException, reports: IO[str]) -> NoReturn:
     if isinstance(error, KeyboardInterrupt):
         report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C", lasting=True)
     elif not isinstance(error, SystemExit):
-        shared = type(error).__module__ == "lockstep"
-        lasting = shared and type(error).__name__ in LASTING
+        origin = _origin(error)
+        shared = _is_ours(origin)
+        lasting = shared and type(origin).__name__ in LASTING
         report = Report(now, 1, "{ranks} failed:", _traceback(error), shared, lasting)
     elif isinstance(error.code, int):
         report = Report(now, error.code % 256 or 1, f"{{ranks}} exited with status {error.code}")
@@ -90,6 +83,22 @@ def fail(error: BaseException, reports: IO[str]) -> NoReturn:
     report.write(reports)
     warm.note_failure(report.status)
     sys.exit(report.status)
+
+
+def _is_ours(error: BaseException) -> bool:
+    return type(error).__module__ == "lockstep"
+
+
+def _origin(error: BaseException) -> BaseException:
+    """A script may wrap an error of Lockstep's, or run into one while it handles its own."""
+    chain = [error]
+    while True:
+        last = chain[-1]
+        cause = None if _is_ours(last) else last.__cause__
+        earlier = cause if last.__suppress_context__ else last.__context__
+        if earlier is None or any(earlier is each for each in chain):
+            return last
+        chain.append(earlier)
 
 
 def _traceback(error: BaseException) -> str:
@@ -104,8 +113,5 @@ def _traceback(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
-    _files, _kind, _name, *_args = sys.argv[1:]
-    run(
-        Program(cast("Kind", _kind), _name, _args),
-        *(os.fdopen(int(n), "w") for n in _files.split(",")),
-    )
+    _file, _kind, _name, *_args = sys.argv[1:]
+    run(Program(cast("Kind", _kind), _name, _args), os.fdopen(int(_file), "w"))

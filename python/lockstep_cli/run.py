@@ -14,11 +14,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, NoReturn
 
-from _lockstep_autoload import LAST_ERROR, ROLL, STORE_PORT, on_torch_import
+from _lockstep_autoload import LAST_ERROR, ROLL, STORE_PORT, TRACE, on_torch_import
 
 from . import cores, program, rank, trace, warm
 from .main import AGENT_FLAGS, SHUTDOWN_TIMEOUT
-from .outcome import Outcome, explain
+from .outcome import Outcome, explain, would_recur
 from .output import Relay
 from .program import Program
 from .supervise import SIGNALS, STOPPING, Guard, clear_away, supervise
@@ -54,6 +54,7 @@ def main(options: argparse.Namespace) -> int:
 
     on_torch_import()  # again, in case PyTorch's autoloading is disabled
     _summary.begin(swapped=False)
+    events = _shared_file(TRACE) if timeline else None
     if restartable:
         warm.prepare()
 
@@ -65,15 +66,14 @@ def main(options: argparse.Namespace) -> int:
         guard = Guard()
         outcomes, stopped = _attempt(chosen, options, listener, logs, guard)
         text, status = explain(outcomes)
-        lasting = any(each.report and each.report.lasting for each in outcomes)
-        if not status or stopped or lasting or restarts == options.max_restarts:
+        if not status or stopped or would_recur(outcomes) or restarts == options.max_restarts:
             break
         clear_away(outcomes, guard)
         sys.stderr.write(f"{text}lockstep: restart {restarts + 1} of {options.max_restarts}\n")
         listener = _listen(options.master_port or 0)
 
-    if timeline:
-        trace.merge({each.rank: each.events for each in outcomes if each.events}, timeline)
+    if timeline and events:
+        trace.convert(events, timeline)
     sys.stderr.write(text)
     if status:
         sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
@@ -95,10 +95,9 @@ def _attempt(
     bindings = cores.bindings(options.ranks)
     launcher, outcomes = os.getpid(), []
     for number in range(options.ranks):
-        outcome = Outcome(number, _nameless_file(), _nameless_file() if options.trace else None)
+        outcome = Outcome(number, _nameless_file())
         if chosen.kind == "executable":
-            shared = import_module("lockstep._summary").shared_file()
-            outcome.last_error, os.environ[LAST_ERROR] = os.fdopen(shared[0], "rb"), shared[1]
+            outcome.last_error = _shared_file(LAST_ERROR)
         streams = relay.connect(number, logs[number]) if relay else {}
         if (pid := os.fork()) == 0:
             listener.close()
@@ -129,6 +128,12 @@ def _attempt(
 def _nameless_file() -> IO[str]:
     """Nothing is left of it, whoever is killed."""
     return tempfile.TemporaryFile("w+")
+
+
+def _shared_file(variable: str) -> IO[bytes]:
+    """A nameless file, which the ranks that start from now on find by that variable."""
+    descriptor, os.environ[variable] = import_module("lockstep._summary").shared_file()
+    return os.fdopen(descriptor, "rb")
 
 
 def _open_logs(folder: str | None, ranks: int) -> list[IO[bytes] | None]:
@@ -168,7 +173,7 @@ def _export(options: argparse.Namespace) -> None:
     )
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    for name in ("RANK", "LOCAL_RANK", ROLL, LAST_ERROR):  # of a job that encloses this one
+    for name in ("RANK", "LOCAL_RANK", ROLL, LAST_ERROR, TRACE):  # of a job that encloses this one
         os.environ.pop(name, None)
 
 
@@ -204,13 +209,13 @@ def _become_rank(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     if chosen.forkable:
         rank.reseed()
-        rank.run(chosen, outcome.reports, outcome.events)
+        rank.run(chosen, outcome.reports)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     command = [chosen.name, *chosen.args]
     if chosen.kind != "executable":
-        command = rank.command_for(chosen, outcome.reports, outcome.events)
+        command = rank.command_for(chosen, outcome.reports)
     try:
         os.execv(command[0], command)
     except OSError as error:

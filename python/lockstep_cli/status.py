@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import os
+import shlex
 import signal
 import sys
 import time
@@ -72,13 +73,19 @@ def _describe(ranks: Ranks, earlier: Ranks, seconds: float) -> dict[str, Any]:
         }
         for rank, old in zip(ranks, earlier, strict=True)
     ]
-    for row in rows:
-        if row["waiting"] and not row["rounds_per_second"]:
-            row["waiting_share"] = 1.0
     # The straggler is the rank that the others wait for, and so the one that waits least.
     least, most = (pick(rows, key=lambda row: row["waiting_share"]) for pick in (min, max))
     lagging = most["waiting_share"] - least["waiting_share"] > 0.1
-    return {"ranks": rows, "straggler": least["rank"] if lagging else None}
+    straggler = least["rank"] if lagging else None
+    return {"command": _command(rows), "ranks": rows, "straggler": straggler}
+
+
+def _command(ranks: Ranks) -> str:
+    for rank in ranks:
+        with contextlib.suppress(OSError):
+            if words := Path(f"/proc/{rank['pid']}/cmdline").read_bytes().split(b"\0")[:-1]:
+                return shlex.join(map(os.fsdecode, words))
+    return ""
 
 
 def _format(job: dict[str, Any]) -> str:
@@ -90,5 +97,5 @@ def _format(job: dict[str, Any]) -> str:
         rows.append(
             (rank["rank"], rank["pid"], rank["rounds"], rate, share, rank["doing"], rank["site"])
         )
-    straggler = "none" if job["straggler"] is None else f"rank {job['straggler']}"
-    return f"{table(rows)}\nstraggler: {straggler}"
+    straggler = "none on this host" if job["straggler"] is None else f"rank {job['straggler']}"
+    return f"{core.printable(job['command'])}\n{table(rows)}\nstraggler: {straggler}"

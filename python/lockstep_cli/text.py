@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from lockstep._sites import printable
+from lockstep._extension import core
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Left-aligned columns."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    cells = [[core.printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

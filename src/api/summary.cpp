@@ -72,10 +72,11 @@ std::ostream& operator<<(std::ostream& out, const Stats& stats) {
   }
   row("unused parameters", names,
       unused.size() > kNamesShown ? concat(" and ", unused.size() - kNamesShown, " more") : "");
-  row("replicas verified", !stats.verified_round ? "not yet"
-                           : *stats.verified_round == 0
-                               ? "at the start"
-                               : concat("after round ", *stats.verified_round));
+  row("replicas verified",
+      !stats.verified_round        ? "not yet"
+      : *stats.verified_round == 0 ? "at the start"
+                                   : concat("after round ", *stats.verified_round),
+      stats.comparing ? "" : "; they may differ on purpose, and are not being compared");
   return out << text;
 }
 

@@ -105,6 +105,7 @@ void each_field(Stats& stats, const auto& visit) {
   visit("waiting_for", stats.waiting_for);
   visit("unused_parameters", stats.unused_parameters);
   visit("verified_round", stats.verified_round);
+  visit("comparing", stats.comparing);
 }
 
 py::dict stats(Replica& replica) {

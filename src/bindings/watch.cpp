@@ -1,4 +1,4 @@
-// Python as the watch's language, and what `lockstep status` and `--trace` read.
+// Python as the watch's language, and what `lockstep status` reads.
 
 #include <fcntl.h>
 #include <torch/csrc/Exceptions.h>
@@ -11,7 +11,7 @@
 #include "watch/census.hpp"
 #include "watch/language.hpp"
 #include "watch/report.hpp"
-#include "watch/trace.hpp"
+#include "watch/text.hpp"
 
 namespace lockstep::bindings {
 namespace {
@@ -25,6 +25,12 @@ struct PythonError : torch::PyTorchError {
 
   PyObject* type;
 };
+
+/// A file's name may hold bytes that are no text.
+std::string shown(const py::str& text) {
+  PyObject* bytes = PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace");
+  return watch::printable(std::string_view(py::reinterpret_steal<py::bytes>(bytes)));
+}
 
 std::atomic<bool> exiting{false};
 
@@ -47,7 +53,7 @@ class Python final : public watch::Language {
       return {};
     }
     const py::gil_scoped_acquire gil;
-    return call_site_().cast<std::string>();
+    return shown(call_site_());
   }
 
   // Other signals wait for the call to end, as on any backend: their handlers often communicate.
@@ -95,15 +101,6 @@ py::list read_board(const std::string& path) {
   return ranks;
 }
 
-py::list take_trace() {
-  py::list events;
-  for (const watch::trace::Event& event : watch::trace::take()) {
-    events.append(
-        py::make_tuple(event.name, event.group, event.thread, event.start, event.seconds));
-  }
-  return events;
-}
-
 }  // namespace
 
 void bind_watch(py::module_& module) {
@@ -111,9 +108,8 @@ void bind_watch(py::module_& module) {
     watch::set_language(*new Python(std::move(call_site), errors));
   });
   module.def("begin_exit", [] { exiting = true; });
+  module.def("printable", &shown);
   module.def("read_board", &read_board);
-  module.def("start_trace", [] { watch::trace::enabled = true; });
-  module.def("take_trace", &take_trace);
 }
 
 }  // namespace lockstep::bindings

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <fstream>
+#include <iostream>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -79,7 +80,7 @@ std::string Rendezvous::key(const std::string& stage, int rank) const {
   return concat(prefix_, stage, '/', rank);
 }
 
-std::string Rendezvous::name_absentees(const std::string& stage) const {
+std::string Rendezvous::absentees(const std::string& stage) const {
   std::vector<int> absent;
   for (int rank = 0; std::cmp_less(rank, global_ranks_.size()); ++rank) {
     if (prefix_.empty() ? rank == 0 : !store_.check({key(stage, rank)})) {
@@ -89,7 +90,23 @@ std::string Rendezvous::name_absentees(const std::string& stage) const {
   if (absent.empty()) {  // these are an earlier job's keys
     absent.push_back(global_ranks_[0]);
   }
-  return concat(watch::name_ranks(absent), " did not join within ",
+  return watch::name_ranks(absent);
+}
+
+// Rank 0 speaks for all, once it is there.
+void Rendezvous::mention_delay(const std::string& stage) {
+  const std::chrono::duration<double> waited = shm::Clock::now() - start_;
+  if (waited >= slow_limit_ && (rank_ == 0 || prefix_.empty()) &&
+      !std::exchange(mentioned_, true)) {
+    const std::string site = watch::language().call_site();
+    std::cerr << concat("lockstep: rank ", global_ranks_[rank_], " has waited ",
+                        static_cast<int>(waited.count()), " s for ", absentees(stage), " to join",
+                        site.empty() ? "" : " at ", site, '\n');
+  }
+}
+
+std::string Rendezvous::report_absence(const std::string& stage) const {
+  return concat(absentees(stage), " did not join within ",
                 std::chrono::duration<double>(timeout_).count(),
                 " s.\nCheck that every rank was started, with the same address and world size, and "
                 "look at its output for an earlier error.");
@@ -102,7 +119,10 @@ std::vector<std::string> Rendezvous::collect(const std::string& stage, const std
     keys[rank] = key(stage, rank);
   }
   const std::string objection = prefix_ + kObjection;
-  const bool came = until([&] { return store_.check(keys) || store_.check({objection}); });
+  const bool came = until([&] {
+    mention_delay(stage);
+    return store_.check(keys) || store_.check({objection});
+  });
   const bool objected = store_.check({objection});
   Roster roster;
   if (came && !objected) {
@@ -114,7 +134,7 @@ std::vector<std::string> Rendezvous::collect(const std::string& stage, const std
   }
   roster.fault = objected ? watch::Fault::mismatch : watch::Fault::peer_lost;
   roster.error =
-      objected ? store_.get_to_str(objection) + against(keys.size()) : name_absentees(stage);
+      objected ? store_.get_to_str(objection) + against(keys.size()) : report_absence(stage);
   // An objection may come before some ranks have, and they too should hear of it.
   const auto end = shm::Clock::now() + (objected ? kLateComers : 0s);
   do {
@@ -139,6 +159,7 @@ std::vector<std::string> Rendezvous::gather(const std::string& stage, const std:
     if (may_be_stale && store_.check({kCallKey})) {
       prefix_ = store_.get_to_str(kCallKey);
     }
+    mention_delay(stage);
     if (std::exchange(answered, prefix_) != prefix_) {
       store_.set(key(stage, rank_), entry);
       if (!prefix_.ends_with(concat('/', global_ranks_.size(), '/'))) {
@@ -156,7 +177,7 @@ std::vector<std::string> Rendezvous::gather(const std::string& stage, const std:
   if (rank_ == 0) {
     roster.entries = collect(stage, entry);
   } else if (!until(listed)) {
-    watch::raise({watch::Fault::peer_lost, name_absentees(stage)});
+    watch::raise({watch::Fault::peer_lost, report_absence(stage)});
   }
   if (!roster.error.empty()) {
     watch::raise({roster.fault, roster.error});
@@ -177,6 +198,7 @@ Rendezvous::Rendezvous(c10d::Store& store, int rank, std::vector<int> global_ran
       rank_(rank),
       global_ranks_(std::move(global_ranks)),
       timeout_(timeout),
+      slow_limit_(watch::slow_limit()),
       nonce_(encode(shm::random_id())) {
   if (rank == 0) {
     prefix_ = concat("lockstep/", shm::random_id(), '/', global_ranks_.size(), '/');

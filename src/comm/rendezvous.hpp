@@ -36,7 +36,9 @@ class Rendezvous {
   std::vector<std::string> gather(const std::string& stage, const std::string& own);
   std::vector<std::string> collect(const std::string& stage, const std::string& own);
   std::string key(const std::string& stage, int rank) const;
-  std::string name_absentees(const std::string& stage) const;
+  std::string absentees(const std::string& stage) const;
+  void mention_delay(const std::string& stage);
+  std::string report_absence(const std::string& stage) const;
   /// Polls, so that Ctrl-C and the timeout are noticed. Returns false at the timeout.
   template <typename Ready>
   bool until(Ready ready) const;
@@ -45,6 +47,8 @@ class Rendezvous {
   int rank_;
   std::vector<int> global_ranks_;
   std::chrono::milliseconds timeout_;
+  std::chrono::duration<double> slow_limit_;
+  bool mentioned_ = false;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::string nonce_;
   std::string prefix_;

@@ -4,6 +4,7 @@
 #include <ATen/ceil_div.h>
 
 #include <bit>
+#include <charconv>
 
 #include "replica/batches.hpp"
 #include "watch/settings.hpp"
@@ -54,6 +55,17 @@ at::Tensor sum_on_the_host(std::vector<at::Tensor> spans) {
   spans.push_back(at::zeros({-bytes & 7}, spans[0].options()));
   const at::Tensor sum = at::cat(spans).view(at::kLong).sum();
   return at::empty({}, at::dtype(at::kLong).pinned_memory(!sum.is_cpu())).copy_(sum, true);
+}
+
+/// With all the digits that tell them apart.
+std::string show_rates(const std::vector<double>& rates) {
+  std::string text;
+  for (const double rate : rates) {
+    std::array<char, 32> digits{};
+    std::to_chars(digits.begin(), digits.end(), rate, std::chars_format::general);
+    text += concat(text.empty() ? "" : ", ", digits.data());
+  }
+  return rates.size() == 1 ? text : concat('[', text, ']');
 }
 
 struct History {
@@ -132,21 +144,33 @@ void Fingerprint::take(const Parameters& parameters, uint64_t round) {
   }
 }
 
-void Fingerprint::after_step(const Parameters& parameters, uint64_t round,
-                             std::vector<double> rates) {
+uint64_t Fingerprint::after_step(const Parameters& parameters, uint64_t round, size_t optimizer,
+                                 std::vector<double> rates) {
   ++steps_;
   stepped_ = round;
-  rates_ = std::move(rates);
+  Optimizer& known = optimizers_[optimizer];
+  known = {round, known.round == round ? known.steps + 1 : 1, std::move(rates)};
   if (active() && !(late_ && sample_ && sample_->round != round)) {
     take(parameters, round);
   }
+  return known.steps;
+}
+
+std::vector<double> Fingerprint::rates() const {
+  std::vector<double> all;
+  for (const auto& [first, optimizer] : optimizers_) {
+    all.insert(all.end(), optimizer.rates.begin(), optimizer.rates.end());
+  }
+  return all;
 }
 
 Fingerprint::Print Fingerprint::print(const Parameters& parameters, uint64_t round) {
-  if (active() && !sample_ && round - stepped_ >= kRoundsWithoutStep) {
+  // Ranks that step after different rounds would otherwise never have a hash of the same one.
+  if (active() && !sample_ &&
+      (round - stepped_ >= kRoundsWithoutStep || round - compared_ >= 2 * kRoundsWithoutStep)) {
     take(parameters, round);
   }
-  Print print{.rates = Hash(rates_).value(), .exempt = !active()};
+  Print print{.rates = Hash(rates()).value(), .exempt = !active()};
   if (sample_) {
     const bool summed = sample_->sum.defined();
     print.on_its_way = summed && (sample_->round == round || !sample_->summed.passed());
@@ -160,7 +184,8 @@ Fingerprint::Print Fingerprint::print(const Parameters& parameters, uint64_t rou
 void Fingerprint::compare(Meeting& meeting, const Parameters& parameters,
                           const std::vector<Print>& prints, bool hooked) {
   if (unequal_rates_.empty() && !unanimous(prints, &Print::rates)) {
-    unequal_rates_ = rates_;
+    unequal_rates_ = rates();
+    unequal_after_ = stepped_;
   }
   if (std::ranges::any_of(prints, &Print::on_its_way)) {
     return;
@@ -181,6 +206,9 @@ void Fingerprint::compare(Meeting& meeting, const Parameters& parameters,
     std::fill(equal_after_.begin() + static_cast<ptrdiff_t>(part.total), equal_after_.end(), round);
     cursor_ = part.first + part.count;
     compared_ = round;
+    if (!unequal_rates_.empty() && verified() >= unequal_after_) {  // they have done no harm
+      unequal_rates_.clear();
+    }
   } else if (hooked && !equal_on_all_ranks(meeting, parameters, [&](size_t index) {
                return parameters[index].tensor().grad();
              })) {
@@ -247,7 +275,7 @@ void Fingerprint::judge(Meeting& meeting, const std::vector<Named>& tensors,
 
 std::string Fingerprint::explain(Meeting& meeting) const {
   const std::vector<History> all =
-      meeting.gather(History{cause_, steps_, unequal_rates_.empty() ? rates_ : unequal_rates_});
+      meeting.gather(History{cause_, steps_, unequal_rates_.empty() ? rates() : unequal_rates_});
   const auto contrast = [&](auto field, const auto& show) {
     const auto other =
         std::ranges::find_if(all, [&](const History& h) { return h.*field != all[0].*field; });
@@ -262,6 +290,10 @@ std::string Fingerprint::explain(Meeting& meeting) const {
     return concat("The optimizer has stepped on gradients that were never averaged. ",
                   kAverageFirst);
   }
+  if (any(Cause::no_round)) {
+    return "The optimizer keeps stepping without a backward pass. Gradients that come from "
+           "autograd's grad(), or are set by hand, are not averaged: all-reduce them yourself.";
+  }
   if (any(Cause::step_in_backward)) {
     return "A hook consumes gradients inside backward, where they are still this rank's own. "
            "Update the parameters after backward() has returned.";
@@ -272,13 +304,8 @@ std::string Fingerprint::explain(Meeting& meeting) const {
                   ". Every rank has to step, or skip a step, with all the others.");
   }
   if (!unanimous(all, &History::rates)) {
-    return concat("The learning rate differs: ",
-                  contrast(&History::rates,
-                           [](const std::vector<double>& rates) {
-                             return rates.size() == 1 ? concat(rates[0])
-                                                      : concat(at::ArrayRef<double>(rates));
-                           }),
-                  ". ", kStepTheScheduler);
+    return concat("The learning rate differs: ", contrast(&History::rates, show_rates), ". ",
+                  kStepTheScheduler);
   }
   return "Look for something that only some ranks do to the parameters, their gradients or the "
          "optimizer: loading a checkpoint, random noise, or a scale that depends on the rank's own "

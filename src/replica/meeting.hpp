@@ -31,6 +31,8 @@ class Meeting {
   int rank() const { return circle().me; }
   int size() const { return circle().size(); }
 
+  void note_joined() { signature_.joined = true; }
+
   template <typename Body>
   void run(Body&& body) {
     signature_.detail = watch::Hash(model_, stage_++).value();
@@ -60,9 +62,10 @@ class Meeting {
                      const std::string& advice) {
     std::vector<watch::Row> rows;
     for (const auto& said : gather(std::vector{own_line, watch::language().call_site()})) {
-      rows.push_back({circle().global_rank(static_cast<int>(rows.size())), said[0], said[1]});
+      rows.push_back({circle().global_rank(static_cast<int>(rows.size())),
+                      watch::printable(said[0]), said[1]});
     }
-    return headline + watch::tabulate(rows) + '\n' + advice;
+    return watch::printable(headline) + watch::tabulate(rows) + '\n' + advice;
   }
 
  private:

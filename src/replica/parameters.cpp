@@ -1,6 +1,7 @@
 #include "replica/parameters.hpp"
 
 #include "watch/hash.hpp"
+#include "watch/text.hpp"
 
 namespace lockstep::replica {
 
@@ -72,7 +73,7 @@ uint64_t Parameters::structure() const {
   for (const auto& parameter : current_) {
     const at::Tensor& tensor = parameter->tensor();
     TORCH_CHECK_NOT_IMPLEMENTED(
-        is_plain(tensor), "Lockstep cannot keep the parameter '", parameter->name,
+        is_plain(tensor), "Lockstep cannot keep the parameter '", watch::printable(parameter->name),
         "' in step: it is sparse, nested, quantized, on the meta device, or a tensor subclass such "
         "as DTensor. List it "
         "in the module's _ddp_params_and_buffers_to_ignore, and synchronise it yourself.");

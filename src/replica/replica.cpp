@@ -12,6 +12,11 @@ using watch::concat;
 /// Small enough to get going early in backward, and large enough to hide a network's latency.
 constexpr size_t kEarlyBucket = size_t{4} << 20;
 
+/// Gradients that are set by hand open no round, so steps have to bring the comparison about. Fewer
+/// in a row are common, and not always made on all ranks: one sets up the optimizer's state, say.
+constexpr uint64_t kStepsWithoutRound = 8;
+constexpr uint64_t kStepsPerComparison = 100;
+
 struct Roll {
   std::mutex mutex;
   std::vector<std::weak_ptr<Replica>> replicas;
@@ -251,6 +256,7 @@ void Replica::take_values(Meeting& meeting, int root, bool buffers) {
 void Replica::note_verified() {
   const std::scoped_lock lock(notes_mutex_);
   stats_.verified_round = fingerprint_.verified();
+  stats_.comparing = fingerprint_.active();
 }
 
 void Replica::compare_in_full(const std::string& title, bool buffers, bool routine) {
@@ -279,11 +285,14 @@ std::vector<std::shared_ptr<Replica>> Replica::after_step_of_all(const Addresses
 
 bool Replica::after_step(const Addresses& stepped, std::vector<double> rates) {
   // Another model's step must not wait for this one's round, and nor must one inside its hook.
-  if (const std::scoped_lock notes(notes_mutex_);
-      in_hook_ ||
-      std::ranges::none_of(addresses_, [&](const void* each) { return stepped.count(each); })) {
+  std::unique_lock notes(notes_mutex_);
+  const auto first =
+      std::ranges::find_if(addresses_, [&](const void* each) { return stepped.count(each); });
+  if (in_hook_ || first == addresses_.end()) {
     return false;
   }
+  const auto optimizer = static_cast<size_t>(first - addresses_.begin());
+  notes.unlock();
   const std::scoped_lock lock(mutex_);
   const at::NoGradGuard no_grad;
   const bool unaveraged = has_unaveraged(stepped);
@@ -297,7 +306,16 @@ bool Replica::after_step(const Addresses& stepped, std::vector<double> rates) {
     compare_in_full("the comparison after an optimizer step on unaveraged gradients of", false,
                     true);
   }
-  fingerprint_.after_step(parameters_, stats_.rounds, std::move(rates));
+  const uint64_t steps =
+      fingerprint_.after_step(parameters_, stats_.rounds, optimizer, std::move(rates));
+  const auto has_gradient = [](const auto& each) { return each->tensor().grad().defined(); };
+  if (steps % kStepsPerComparison == kStepsWithoutRound && !unaveraged && syncing_ &&
+      !some_have_joined_ && fingerprint_.active() &&
+      std::ranges::any_of(parameters_.all(), has_gradient)) {
+    fingerprint_.suspect(Fingerprint::Cause::no_round);
+    compare_in_full("the comparison after optimizer steps without a round of", false, true);
+  }
+  note_verified();
   return true;
 }
 

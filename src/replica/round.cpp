@@ -108,8 +108,10 @@ void Replica::round(bool joined) {
   const at::NoGradGuard no_grad;
   const Clock::time_point start = Clock::now();
   const uint64_t previous = stats_.rounds;
-  Meeting meeting =
-      meet("gradient round", "gradient round " + std::to_string(previous + 1) + " of");
+  Meeting meeting = meet(watch::kRound, "gradient round " + std::to_string(previous + 1) + " of");
+  if (joined) {
+    meeting.note_joined();
+  }
   rescan();
   const c10::Device device = parameters_.device();
   fingerprint_.set_late(!device.is_cpu() || group_->engine_for(device) != nullptr);

@@ -1,13 +1,11 @@
 #include "watch/inspector.hpp"
 
 #include <iostream>
-#include <stdexcept>
 #include <utility>
 
 #include "watch/hash.hpp"
 #include "watch/report.hpp"
 #include "watch/settings.hpp"
-#include "watch/text.hpp"
 
 namespace lockstep::watch {
 namespace {
@@ -18,20 +16,6 @@ using namespace std::chrono_literals;
 constexpr auto kGap = 500ms;
 constexpr auto kFresh = 1500ms;
 
-std::chrono::duration<double> seconds_from(const char* variable, double otherwise) {
-  const std::string text = setting(variable);
-  if (text.empty()) {
-    return std::chrono::duration<double>(otherwise);
-  }
-  std::istringstream stream(text);
-  double seconds = 0;
-  if (!(stream >> seconds) || !(stream >> std::ws).eof() || seconds <= 0) {
-    throw std::invalid_argument(
-        concat(variable, " has to be a positive number of seconds, not '", text, "'"));
-  }
-  return std::chrono::duration<double>(seconds);
-}
-
 }  // namespace
 
 Inspector::Inspector(const std::vector<Member>& members, int rank, const Board& board,
@@ -40,8 +24,8 @@ Inspector::Inspector(const std::vector<Member>& members, int rank, const Board& 
       host_(members[rank].host),
       board_(board),
       courier_(courier),
-      silence_limit_(seconds_from("LOCKSTEP_SILENCE_SECONDS", 3.5)),
-      slow_limit_(seconds_from("LOCKSTEP_SLOW_SECONDS", 60)),
+      silence_limit_(silence_limit()),
+      slow_limit_(slow_limit()),
       hosts_(std::ranges::max(members, {}, &Member::host).host + 1),
       heard_(members.size()) {
   for (int member = 0; std::cmp_less(member, members.size()); ++member) {

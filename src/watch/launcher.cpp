@@ -13,6 +13,7 @@ namespace {
 
 constexpr const char* kRoll = "LOCKSTEP_ROLL";
 constexpr const char* kLastError = "LOCKSTEP_LAST_ERROR";
+constexpr const char* kTrace = "LOCKSTEP_TRACE";
 
 /// The variable holds "NAME /proc/PID/fd/N". Empty if the file's keeper is gone, or on another
 /// host.
@@ -54,6 +55,12 @@ bool will_print(std::string_view report) {
   std::string noted;
   std::getline(std::ifstream(path), noted, '\0');
   return path.starts_with(concat("/proc/", getppid(), '/')) && noted.ends_with(report);
+}
+
+bool wants_trace() { return !path_in(kTrace).empty(); }
+
+void add_to_trace(std::string_view lines) {
+  std::ofstream(path_in(kTrace), std::ios::app) << lines;
 }
 
 }  // namespace lockstep::watch::launcher

@@ -15,4 +15,8 @@ void note_error(const Failure& failure);
 /// Whether `lockstep run` will print this report if this process fails now.
 bool will_print(std::string_view report);
 
+bool wants_trace();
+/// Appends in one piece, since all ranks share the file.
+void add_to_trace(std::string_view lines);
+
 }  // namespace lockstep::watch::launcher

@@ -1,9 +1,11 @@
 #include "watch/report.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <iomanip>
 #include <set>
 
+#include "watch/signature.hpp"
 #include "watch/text.hpp"
 
 namespace lockstep::watch {
@@ -30,6 +32,8 @@ std::string doing(const Pending& wait) {
   const bool implied = wait.id.role == Role::round && wait.group == "the default group";
   return implied ? wait.call : concat(wait.call, " on ", wait.group);
 }
+
+bool in_round(const Pending& wait) { return wait.operation == kRound.text || wait.early; }
 
 std::string at(const Pending& wait) { return wait.site.empty() ? "" : " at " + wait.site; }
 
@@ -84,24 +88,30 @@ std::string deadlock_advice(const Snapshot& snapshot, const std::vector<Witness>
                     "order, whether or not it is a member.");
     }
   }
-  const auto first = [&](Role role) {
-    return std::ranges::find(stuck, role, [](const Witness& w) { return w.wait->id.role; });
+  const auto first = [&](const auto& test) -> const Witness* {
+    const auto found =
+        std::ranges::find_if(stuck, [&](const Witness& w) { return std::invoke(test, *w.wait); });
+    return found == stuck.end() ? nullptr : &*found;
   };
-  const auto collective = first(Role::collective);
-  std::string advice;
-  if (const auto round = first(Role::round); round != stuck.end()) {
-    const std::vector<int> behind = awaited(snapshot, *round);
-    advice = concat(kSameOrder, "\nHas ", name(snapshot, {behind.front()}),
-                    " run out of batches, or skipped a backward pass?", kUseJoin);
-  } else if (collective != stuck.end()) {
-    advice = kSameOrder;
+  if (const Witness* joined = first(&Pending::joined)) {
+    return concat('\n', capitalized(name(snapshot, {joined->rank})),
+                  " has run out of batches inside join(), and from then on takes part in gradient "
+                  "rounds only. Make other collective calls after join() has ended.");
   }
-  if (collective != stuck.end()) {
-    advice += concat("\nIs the ", collective->wait->operation, at(*collective->wait),
-                     " inside an `if rank == ", snapshot.members[collective->rank].global_rank,
-                     "` block?");
+  const Witness* round = first(in_round);
+  const Witness* other =
+      first([](const Pending& wait) { return is_collective(wait) && !in_round(wait); });
+  std::string advice = round != nullptr || other != nullptr ? kSameOrder : "";
+  if (round != nullptr) {
+    advice += concat("\nHas ", name(snapshot, {awaited(snapshot, *round).front()}),
+                     " run out of batches, or skipped a backward pass?", kUseJoin);
   }
-  if (first(Role::send) != stuck.end() || first(Role::receive) != stuck.end()) {
+  if (other != nullptr) {
+    advice +=
+        concat("\nIs the ", other->wait->operation, at(*other->wait),
+               " inside an `if rank == ", snapshot.members[other->rank].global_rank, "` block?");
+  }
+  if (first(std::not_fn(is_collective)) != nullptr) {
     advice +=
         "\nA send and a receive each wait for the other, with the same tag. Let one rank send "
         "while "
@@ -153,7 +163,7 @@ std::string report_mismatch(const Snapshot& snapshot, const std::vector<Witness>
       advice = "\nDoes one of these calls sit in a branch that only some ranks take?";
     }
   }
-  if (first.id.role == Role::round) {
+  if (std::ranges::all_of(callers, [](const Witness& caller) { return in_round(*caller.wait); })) {
     advice = "\nEach backward pass has to reach the same wrapped models on every rank.";
   }
   return concat(name(snapshot, ranks), " made calls that do not match.",
@@ -172,7 +182,7 @@ std::string report_loss(const Snapshot& snapshot, const Witness& witness,
   std::string advice =
       "\nLook at that rank's own output, and in `dmesg` for the out-of-memory killer.";
   if (orderly) {
-    advice = wait.id.role == Role::round
+    advice = in_round(wait)
                  ? concat(
                        "\nUnless it raised an error of its own, it has run out of batches or "
                        "skipped a backward pass.",

@@ -23,6 +23,9 @@ struct Word {
   uint64_t hash = 0;
 };
 
+/// The operation of the calls that close a round.
+inline constexpr Word kRound = "gradient round";
+
 struct Signature {
   Word operation;
   Word dtype{};
@@ -38,6 +41,8 @@ struct Signature {
   std::string title{};
   /// A bucket: nobody may ever come to need it, and it may give way to another rank's call.
   bool early = false;
+  /// Of a rank that has run out of data inside join(). Only for the advice.
+  bool joined = false;
 
   uint64_t hash() const {
     // Apart, so that the processor can work on all at once.

@@ -58,7 +58,8 @@ struct Pending {
   uint64_t ticks = 0;   // how often the thread has looked and found that it must wait on
   double seconds = 0;
   bool in_helper = false;
-  bool early = false;  // see Signature
+  bool early = false;   // as in its Signature
+  bool joined = false;  // the same
   bool overdue = false;
   bool mismatched = false;
   bool broken = false;       // the connection to `missing` has failed
@@ -71,7 +72,7 @@ struct Pending {
   std::string note;  // what the thread itself knows about a mismatch
 
   static auto fields(auto& s) {
-    return std::tie(s.id, s.signature, s.serial, s.ticks, s.seconds, s.in_helper, s.early,
+    return std::tie(s.id, s.signature, s.serial, s.ticks, s.seconds, s.in_helper, s.early, s.joined,
                     s.overdue, s.mismatched, s.broken, s.ranks, s.missing, s.operation, s.call,
                     s.group, s.site, s.note);
   }
@@ -95,8 +96,8 @@ struct Tally {
 /// How training is going, for `lockstep status`.
 struct Progress {
   uint64_t rounds = 0;
-  double waiting_seconds = 0;
-  std::string site;  // of a recent round
+  double waiting_seconds = 0;  // in rounds, and in any call that has waited for a tick
+  std::string site;            // of a recent round
 
   static auto fields(auto& s) { return std::tie(s.rounds, s.waiting_seconds, s.site); }
 };

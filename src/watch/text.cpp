@@ -26,12 +26,22 @@ std::string name_ranks(std::vector<int> ranks) {
 std::string printable(std::string_view text) {
   std::string shown;
   for (size_t at = 0; at < text.size(); ++at) {
-    // In UTF-8, the second block of control characters follows this byte.
-    const bool second = text[at] == '\xc2' && at + 1 < text.size() && (text[at + 1] & 0xe0) == 0x80;
-    const int code = static_cast<unsigned char>(text[second ? ++at : at]);
-    shown += second || code < 0x20 || code == 0x7f
-                 ? concat("\\x", std::hex, std::setw(2), std::setfill('0'), code)
-                 : std::string(1, text[at]);
+    const auto byte = [&](size_t ahead) -> unsigned {
+      return at + ahead < text.size() ? static_cast<unsigned char>(text[at + ahead]) : 0;
+    };
+    // The code of a character of UTF-8 whose first byte is one that controls have.
+    const size_t more = byte(0) == 0xc2 ? 1 : byte(0) == 0xe2 ? 2 : 0;
+    const unsigned code = more == 0   ? byte(0)
+                          : more == 1 ? byte(1)
+                                      : 0x2000 | (byte(1) & 0x3f) << 6 | (byte(2) & 0x3f);
+    const bool control = code < 0x20 || code == 0x7f || (more == 1 && code < 0xa0);
+    const bool layout = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+    if (control || layout) {
+      shown += concat(layout ? "\\u" : "\\x", std::hex, std::setw(2), std::setfill('0'), code);
+      at += more;
+    } else {
+      shown += text[at];
+    }
   }
   return shown;
 }

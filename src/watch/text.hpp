@@ -20,7 +20,8 @@ std::string name_ranks(std::vector<int> ranks);
 
 std::string capitalized(std::string text);
 
-/// Spells out control characters, so that a name from a user's code cannot act on a terminal.
+/// Spells out the characters that control a terminal, or break or reorder a line, so that a name
+/// from a user's code stays text.
 std::string printable(std::string_view text);
 
 /// Something about one rank, and the place in the user's code that it belongs to.

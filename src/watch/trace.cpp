@@ -1,40 +1,57 @@
 #include "watch/trace.hpp"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <mutex>
 #include <utility>
+
+#include "watch/launcher.hpp"
+#include "watch/text.hpp"
 
 namespace lockstep::watch::trace {
 namespace {
 
 struct Log {
   std::mutex mutex;
-  std::vector<Event> events;
+  int rank = 0;
+  size_t count = 0;
+  std::string lines;
 };
 
-Log& log() {
-  static Log* const instance = new Log;  // never destroyed: helpers may outlive statics
-  return *instance;
-}
+/// Never destroyed: helpers may outlive statics.
+Log* log = new Log;
+
+[[maybe_unused]] const int on_fork = pthread_atfork(nullptr, nullptr, [] { log = new Log; });
 
 }  // namespace
 
 std::atomic<bool> enabled{false};
 
-void record(std::string name, std::string group, shm::Clock::time_point start) {
-  using Seconds = std::chrono::duration<double>;
-  const Seconds length = shm::Clock::now() - start;
-  const std::scoped_lock lock(log().mutex);
-  if (log().events.size() < kMaxEvents) {
-    log().events.push_back({std::move(name), std::move(group), gettid(),
-                            Seconds(start.time_since_epoch()).count(), length.count()});
+void begin(int global_rank) {
+  enabled = launcher::wants_trace();
+  const std::scoped_lock lock(log->mutex);
+  log->rank = global_rank;
+}
+
+// Tabs part the fields, and times are nanoseconds of the host's monotonic clock.
+void record(std::string_view name, std::string_view group, shm::Clock::time_point start) {
+  const std::chrono::nanoseconds since = start.time_since_epoch();
+  const std::chrono::nanoseconds length = shm::Clock::now() - start;
+  const std::scoped_lock lock(log->mutex);
+  if (++log->count <= kMaxEvents) {
+    log->lines += concat('\n', log->rank, '\t', gettid(), '\t', since.count(), '\t', length.count(),
+                         '\t', printable(name), '\t', printable(group));
   }
 }
 
-std::vector<Event> take() {
-  const std::scoped_lock lock(log().mutex);
-  return std::exchange(log().events, {});
+void flush() {
+  std::unique_lock lock(log->mutex);
+  const std::string lines = std::exchange(log->lines, {});
+  lock.unlock();
+  if (!lines.empty()) {
+    launcher::add_to_trace(lines);
+  }
 }
 
 }  // namespace lockstep::watch::trace

@@ -17,6 +17,7 @@ Pending& Wait::enter() {
     pending.signature = signature();
     pending.in_helper = census::in_helper();
     pending.early = signature_.early;
+    pending.joined = signature_.joined;
     pending.ranks = stream_.ranks();
     pending.operation = signature_.operation.text;
     pending.call = signature_.describe();
@@ -31,12 +32,21 @@ Pending& Wait::enter() {
   return **pending_;
 }
 
+std::chrono::duration<double> Wait::account() {
+  Pending& pending = **pending_;
+  const std::chrono::duration<double> waited = Clock::now() - start_;
+  const double more = waited.count() - std::exchange(pending.seconds, waited.count());
+  stream_.watch().progress_.waiting_seconds += pending.in_helper ? 0 : more;
+  return waited;
+}
+
 void Wait::end() {
   if (traced_) {
     trace::record(signature_.describe(), stream_.group(), start_);
   }
   if (pending_) {
     const std::scoped_lock lock(stream_.watch().mutex_);
+    account();
     stream_.watch().waits_.erase(*pending_);
   }
 }
@@ -65,11 +75,9 @@ void Wait::waiting_for(std::span<const int> ranks) {
   check_interrupt(ranks.empty());
   stream_.check();
   Pending& pending = enter();
-  const std::chrono::duration<double> waited = Clock::now() - start_;
   const std::scoped_lock lock(stream_.watch().mutex_);
   pending.missing.assign(ranks.begin(), ranks.end());
-  pending.seconds = waited.count();
-  pending.overdue = waited >= timeout_;
+  pending.overdue = account() >= timeout_;
   ++pending.ticks;
 }
 

@@ -49,6 +49,8 @@ class Wait final : public shm::Call {
 
  private:
   Pending& enter();
+  /// Brings the time waited up to date, and returns it. Needs the watch's lock.
+  std::chrono::duration<double> account();
   void end();
   void check_interrupt(bool awaits_own_call) const;
   template <typename Mark>

@@ -10,6 +10,7 @@
 #include "watch/report.hpp"
 #include "watch/stream.hpp"
 #include "watch/text.hpp"
+#include "watch/trace.hpp"
 
 namespace lockstep::watch {
 namespace {
@@ -36,6 +37,7 @@ Watch::Watch(std::vector<Member> members, int rank, std::shared_ptr<shm::Arena> 
       board_(std::move(arena)),
       courier_(courier),
       inspector_(members_, rank, board_, courier) {
+  trace::begin(members_[rank].global_rank);
   std::unique_lock lock(mutex_);
   thread_ = std::thread([this] { run(); });
   changed_.wait(lock, [this] { return seated_; });
@@ -50,6 +52,7 @@ void Watch::stop() {
   if (thread_.joinable()) {
     thread_.join();
   }
+  trace::flush();
 }
 
 Status Watch::status() {
@@ -104,6 +107,7 @@ void Watch::run() {
     if (courier_ != nullptr) {
       courier_->tick();
     }
+    trace::flush();
     lock.lock();
     changed_.notify_all();
     seated_ = !vacated;
@@ -170,7 +174,9 @@ void Watch::count_message(int peer, bool sent) {
 void Watch::count_round(double waiting_seconds) {
   std::unique_lock lock(mutex_);
   ++progress_.rounds;
-  progress_.waiting_seconds += waiting_seconds;
+  if (std::chrono::duration<double>(waiting_seconds) < shm::kTick) {  // or its Wait has counted it
+    progress_.waiting_seconds += waiting_seconds;
+  }
   if (const Clock::time_point now = Clock::now(); now - site_taken_ > 250ms) {
     site_taken_ = now;
     lock.unlock();

@@ -57,8 +57,9 @@ def test_the_example_under_mpirun(train):
     assert_learned(finish(start(["mpirun", "-n", "2", train], **OPEN_MPI)), 2)
 
 
-def test_the_manuals_sample(train):
-    result = launch("run", "-n", "2", train.with_name("sample"))
+def test_the_manuals_sample_and_its_trace(train, tmp_path):
+    result = launch("run", "-n", "2", "--trace", tmp_path / "trace", train.with_name("sample"))
+    assert "gradient round 100 of" in (tmp_path / "trace").read_text(), result.stderr
     assert (result.returncode, "100 rounds" in result.stderr) == (0, True), result.stderr
 
 

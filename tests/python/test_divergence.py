@@ -39,6 +39,10 @@ def nudge(model, _optimizer=None):
             lambda _, optimizer: optimizer.param_groups[0].update(lr=0.05),
             "0.1 on rank 0, but 0.05 on rank 1",
         ),
+        (
+            lambda _, optimizer: optimizer.param_groups[0].update(lr=0.10000005),
+            "0.1 on rank 0, but 0.10000005 on rank 1",
+        ),
         (lambda *_: "skip", "number of optimizer steps differs"),
         (nudge, r"'2.bias' differs(.|\n)*only some ranks"),
     ],
@@ -76,6 +80,79 @@ def test_a_step_on_gradients_that_were_never_averaged(layout):
     assert_says(report_of(DivergenceError, body, layout), r"never averaged.*train\(\) mode")
 
 
+def test_the_rate_of_either_optimizer_is_named():
+    def body(rank):
+        model = wrap(mlp())
+        first, last = (torch.optim.SGD(model.module[i].parameters(), lr=0.5) for i in (0, -1))
+        first.param_groups[0]["lr"] /= 1 + rank
+        for _ in range(3):
+            one_pass(model, rank)
+            first.step()
+            last.step()
+
+    assert_says(report_of(DivergenceError, body), r"\[0.5, 0.5\] on rank 0, but \[0.25, 0.5\]")
+
+
+def test_rates_that_did_no_harm_are_not_blamed_later():
+    def body(rank):
+        model = wrap(mlp())
+        (0 * model(torch.ones(5)).sum()).backward()
+        torch.optim.SGD(model.parameters(), lr=1 + rank).step()
+        train(rank, nudge, model)
+
+    assert_says(report_of(DivergenceError, body), "only some ranks")
+
+
+def test_ranks_that_step_after_different_rounds():
+    def body(rank):
+        model = wrap(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(100):
+            one_pass(model, rank, step)
+            if step % 2 == rank:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert_says(report_of(DivergenceError, body), "have diverged")
+
+
+def train_without_backward(rank, averaged):
+    model = wrap(mlp())
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    for _ in range(10 * rank):  # as for a plot of the schedule
+        optimizer.step()
+    one_pass(model, rank)
+    for step in range(120):
+        gradients = torch.autograd.grad(model(torch.ones(5) * rank).sum(), parameters)
+        for parameter, parameter.grad in zip(parameters, gradients, strict=True):
+            if step < averaged:
+                dist.all_reduce(parameter.grad)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("averaged", [0, 20])
+def test_gradients_that_are_set_by_hand(averaged):
+    report = report_of(DivergenceError, lambda rank: train_without_backward(rank, averaged))
+    assert_says(report, r"without a backward pass.*grad\(\)", r"py:\d+ in train_without")
+
+
+@on("aa")
+def test_gradients_that_are_set_and_averaged_by_hand(rank):
+    train_without_backward(rank, averaged=120)
+
+
+@pytest.mark.parametrize("error", [DivergenceError, lockstep.MismatchError])
+def test_names_stay_text(error):
+    def body(rank):
+        weight = torch.zeros(1 + rank * (error is not DivergenceError))
+        model = wrap(nn.ParameterDict({"é\n\x1b[31m\x9b\u202e€": weight}))
+        next(model.parameters()).data += rank
+        lockstep.verify(model)
+
+    assert r"é\x0a\x1b[31m\x9b\u202e€" in report_of(error, body)
+
+
 @on("aa")
 def test_replicas_that_differ_for_a_while_on_purpose(rank):
     model = wrap(mlp())
@@ -88,6 +165,7 @@ def test_replicas_that_differ_for_a_while_on_purpose(rank):
         own_share.step()
         for parameter, owner in owners.items():
             dist.broadcast(parameter, owner)
+    assert model.stats().comparing
     for _ in range(30):  # local steps between rounds
         with model.no_sync():
             one_pass(model, rank)
@@ -95,6 +173,7 @@ def test_replicas_that_differ_for_a_while_on_purpose(rank):
         one_pass(model, rank)
         optimizer.step()
         optimizer.zero_grad()
+    assert "are not being compared" in str(model.stats())
 
 
 @on("aa")

@@ -31,7 +31,7 @@ from ranks import (
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from lockstep import DeadlockError, DivergenceError, MismatchError, PeerLostError
+from lockstep import DeadlockError, DivergenceError, MismatchError, PeerLostError, verify
 
 layouts = pytest.mark.parametrize("layout", ["aaa", "aab"])
 pairs = pytest.mark.parametrize("layout", ["aa", "ab"])
@@ -299,6 +299,30 @@ def test_a_rank_that_runs_out_of_batches_is_told_about_join(layout, ending, erro
     )
 
 
+def test_a_call_of_the_loop_inside_join_is_explained():
+    def body(rank):
+        model = wrap(mlp())
+        with model.join():
+            for _ in range(2 + rank):
+                one_pass(model, rank)
+                dist.all_reduce(torch.ones(1))
+
+    assert_says(report_of(DeadlockError, body), r"\nRank 0 has run out of batches inside join\(\)")
+
+
+@pytest.mark.parametrize("other", ["round", "barrier"])
+def test_advice_on_backward_is_kept_for_rounds(other):
+    def body(rank):
+        model = wrap(mlp())
+        verify(model) if rank == 0 else one_pass(
+            model, rank
+        ) if other == "round" else dist.barrier()
+
+    report = report_of(MismatchError if other == "round" else DeadlockError, body)
+    assert_says(report, "branch that only some ranks take|inside an `if rank == 0`")
+    assert "backward" not in report
+
+
 @pytest.mark.parametrize(
     ("layout", "victim", "how", "leave_child"),
     [
@@ -390,6 +414,19 @@ def test_a_rank_that_never_starts_is_named(absent):
     )
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_slow_start_is_mentioned_once(late, capfd):
+    def body(rank, store):
+        os.environ["LOCKSTEP_SLOW_SECONDS"] = "0.1"
+        ready.wait()
+        time.sleep(1.5 * (rank == late))
+        dist.init_process_group("lockstep", store=store, rank=rank, world_size=2)
+
+    ready = Barrier(2)
+    run(body, backend=None)
+    assert capfd.readouterr().err.count(f"rank {1 - late} has waited 0 s for rank {late} to") == 1
+
+
 @layouts
 @pytest.mark.parametrize("monitored", [False, True])
 def test_a_timeout_names_who_was_late(layout, monitored):
@@ -438,6 +475,18 @@ def test_a_stopped_rank_is_called_stopped_once_and_is_no_error(layout, capfd):
         line for line in capfd.readouterr().err.splitlines() if line.startswith("lockstep: rank 0")
     ]
     assert_says(line, r"has waited \d s for rank 1 in barrier\(\).*" + SITE, "rank 1 .* is stopped")
+
+
+def test_a_long_wait_on_a_future_is_mentioned(capfd):
+    def body(rank):
+        first, _ = all_pids()
+        if rank == 1:
+            await_waiting(first, call="all_reduce")
+            time.sleep(1.5)
+        future_of_a_sum(None).wait()
+
+    run(body, before=lambda _: os.environ.update(LOCKSTEP_SLOW_SECONDS="0.5"))
+    assert_says(capfd.readouterr().err, r"rank 0 has waited \d s for rank 1 in all_reduce.*" + SITE)
 
 
 @pairs

@@ -36,6 +36,7 @@ step()
 os.write(1, f"{rank} {os.getpid()} {os.environ['MASTER_PORT']}\\n".encode())
 while True:
     time.sleep(0.05 * (rank == 1))
+    dist.barrier()
     step()
 """
 
@@ -98,6 +99,28 @@ def test_the_root_cause_comes_once_and_last(tmp_path, fault, status, last_words)
     assert result.stderr.rstrip().endswith(last_words)
     assert result.stderr.count("Traceback") <= 1  # ranks that notice too late are only ended
     assert "runpy" not in result.stderr
+
+
+def test_errors_in_chains(tmp_path):
+    faults = """
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        try:
+            assert rank != 2, "my own"
+            step()
+        finally:
+            dist.barrier()
+    try:
+        dist.all_reduce(torch.ones(1 + rank))
+    except dist.DistError as error:
+        raise RuntimeError(f"wrapped on {rank}") from error
+    """
+    result = launch("run", "-n", "3", "--max-restarts=2", script(tmp_path, TRAINING, faults))
+    first, second = re.split(r"lockstep: restart \d of 2", result.stderr)
+    assert re.findall(r"rank \d failed|AssertionError: my own", first) == [
+        "rank 2 failed",
+        "AssertionError: my own",
+    ]
+    assert second.count("RuntimeError: wrapped on") == 1
 
 
 @pytest.mark.parametrize(
@@ -196,22 +219,28 @@ def test_listens_on_loopback_only_and_status_finds_the_straggler(job):
     assert ours["straggler"] == 1
     for rank in ours["ranks"]:
         assert rank["rounds"] > 0 < rank["rounds_per_second"]
-        assert re.fullmatch(r"my script\.py:\d+ in step", rank["site"])
+        assert re.fullmatch(r"my script\.py:\d+ in \S+", rank["site"])
     os.kill(job.pids[1], signal.SIGSTOP)
     await_waiting(job.pids[0], job.pids[2])
     (table,) = [
         each for each in launch("status").stdout.split("\n\n") if f" {job.pids[0]} " in each
     ]
-    assert re.search(rf"0 +{job.pids[0]} .*gradient round \d+ of Linear +my script", table)
+    assert re.search(rf"0 +{job.pids[0]} .*(round \d+ of Linear|barrier.*group) +my script", table)
     assert re.search(rf"1 +{job.pids[1]} .*stopped", table)
-    assert "straggler: rank 1" in table
+    assert re.fullmatch(r"(?s)[^\n]*lockstep run -n 3 .*straggler: rank 1\s*", table)
 
 
 def test_trace(tmp_path):
     odd = """
     model = lockstep.DistributedDataParallel(type('"</script>\\\\', (torch.nn.Linear,), {})(2, 1))
     step()
-    dist.barrier()
+    def finish():
+        threading.main_thread().join()
+        dist.barrier()
+        time.sleep(1)
+        os._exit(0)
+    import threading
+    threading.Thread(target=finish).start()
     """
     trace = tmp_path / "trace.json"
     trace.write_text("an earlier and much longer trace" * 1000)
