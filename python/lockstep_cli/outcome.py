@@ -9,6 +9,8 @@ from typing import IO
 
 #: The errors that another attempt would only meet again.
 LASTING = ("MismatchError", "DeadlockError", "DivergenceError")
+#: An executable that goes on for this many seconds after an error has got over it.
+_RECOVERY = 60
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Report:
     text: str = ""
     shared: bool = False  # an error of Lockstep's, which all ranks raise
     lasting: bool = False  # there is no point in a restart
+    handling: bool = False  # a shared error has come while the script handled one of its own
 
     def write(self, file: IO[str]) -> None:
         file.write(json.dumps(asdict(self)) + "\n")
@@ -48,30 +51,41 @@ class Outcome:
         line = os.pread(file, os.fstat(file).st_size, 0)
         if line.endswith(b"\n"):
             self.report = Report(**json.loads(line))
-        elif status and (status > 0 or status == -signal.SIGABRT) and (error := self._last_error()):
-            code, lasting = status if status > 0 else 128 - status, error.startswith(LASTING)
-            self.report = Report(ended_at, code, "{ranks} failed:", error, True, lasting)
+        elif status and (noted := self._last_error(status)):
+            self.report = noted
         elif status and status < 0:
             cause = f"signal {-status} ({signal.strsignal(-status)})"
             self.report = Report(ended_at, 128 - status, f"{{ranks}} ended by {cause}")
         elif status:
             self.report = Report(ended_at, status, f"{{ranks}} exited with status {status}")
 
-    def _last_error(self) -> str:
-        noted = self.last_error.read() if self.last_error else b""
-        return noted.partition(b"\0")[0].decode(errors="backslashreplace")
+    def _last_error(self, status: int) -> Report | None:
+        if not self.last_error or (status < 0 and status != -signal.SIGABRT):
+            return None
+        text = self.last_error.read().partition(b"\0")[0].decode(errors="backslashreplace")
+        age = time.time() - os.fstat(self.last_error.fileno()).st_mtime
+        if not text or age > _RECOVERY:
+            return None
+        status, lasting = status if status > 0 else 128 - status, text.startswith(LASTING)
+        return Report(time.monotonic() - age, status, "{ranks} failed:", text, True, lasting)
 
 
 def _failures(outcomes: list[Outcome]) -> list[tuple[Report, int]]:
     """With their ranks, and the root cause first."""
-    failures = [(outcome.report, outcome.rank) for outcome in outcomes if outcome.report]
-    return sorted(failures, key=lambda failure: (failure[0].shared, failure[0].time))
+
+    def order(failure: tuple[Report, int]) -> tuple[float, ...]:
+        report, _ = failure
+        kind = (not report.handling, not report.lasting) if report.shared else ()
+        return report.shared, *kind, report.time
+
+    return sorted(((each.report, each.rank) for each in outcomes if each.report), key=order)
 
 
 def would_recur(outcomes: list[Outcome]) -> bool:
-    """An error of Lockstep's does not count if it has come of a rank's own exception."""
+    """An error of Lockstep's does not count if it has come of some ranks' own exception."""
     reports = [report for report, _ in _failures(outcomes)]
     raised = any(each.text and not each.shared for each in reports)
+    raised |= len({each.handling for each in reports if each.shared}) > 1
     return any(each.lasting and not (each.shared and raised) for each in reports)
 
 

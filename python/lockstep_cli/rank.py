@@ -72,10 +72,11 @@ def fail(error: BaseException, reports: IO[str]) -> NoReturn:
     if isinstance(error, KeyboardInterrupt):
         report = Report(now, 128 + signal.SIGINT, "{ranks} stopped at Ctrl-C", lasting=True)
     elif not isinstance(error, SystemExit):
-        origin = _origin(error)
-        shared = _is_ours(origin)
-        lasting = shared and type(origin).__name__ in LASTING
-        report = Report(now, 1, "{ranks} failed:", _traceback(error), shared, lasting)
+        ours = next(filter(_is_ours, _chain(error, "__cause__")), None)
+        lasting = type(ours).__name__ in LASTING
+        handling = ours is not None and not _is_ours(_chain(ours, "__context__")[-1])
+        text = _traceback(error)
+        report = Report(now, 1, "{ranks} failed:", text, ours is not None, lasting, handling)
     elif isinstance(error.code, int):
         report = Report(now, error.code % 256 or 1, f"{{ranks}} exited with status {error.code}")
     else:
@@ -89,16 +90,11 @@ def _is_ours(error: BaseException) -> bool:
     return type(error).__module__ == "lockstep"
 
 
-def _origin(error: BaseException) -> BaseException:
-    """A script may wrap an error of Lockstep's, or run into one while it handles its own."""
+def _chain(error: BaseException, link: str) -> list[BaseException]:
     chain = [error]
-    while True:
-        last = chain[-1]
-        cause = None if _is_ours(last) else last.__cause__
-        earlier = cause if last.__suppress_context__ else last.__context__
-        if earlier is None or any(earlier is each for each in chain):
-            return last
+    while (earlier := getattr(chain[-1], link)) is not None and id(earlier) not in map(id, chain):
         chain.append(earlier)
+    return chain
 
 
 def _traceback(error: BaseException) -> str:

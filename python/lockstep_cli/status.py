@@ -73,6 +73,9 @@ def _describe(ranks: Ranks, earlier: Ranks, seconds: float) -> dict[str, Any]:
         }
         for rank, old in zip(ranks, earlier, strict=True)
     ]
+    for row in rows:  # a rank that sleeps on a future has a helper wait in its stead
+        if row["waiting"] and not (row["rounds_per_second"] or row["waiting_share"]):
+            row["waiting_share"] = 1.0
     # The straggler is the rank that the others wait for, and so the one that waits least.
     least, most = (pick(rows, key=lambda row: row["waiting_share"]) for pick in (min, max))
     lagging = most["waiting_share"] - least["waiting_share"] > 0.1

@@ -96,17 +96,17 @@ bool Messenger::wait(Post& post, Timeout limit, Timeout timeout, const std::stri
 }
 
 void Messenger::attend(const std::shared_ptr<Post>& post) {
+  std::string site = post->attended ? "" : watch::language().call_site();  // which may throw
   if (post->attended.exchange(true)) {
     return;
   }
-  circle_.job->helpers().run(
-      [self = shared_from_this(), post, site = watch::language().call_site()] {
-        try {
-          self->wait(*post, watch::kForever, watch::kForever, &site);
-        } catch (const std::exception&) {
-          self->follow(post);
-        }
-      });
+  circle_.job->helpers().run([self = shared_from_this(), post, site = std::move(site)] {
+    try {
+      self->wait(*post, watch::kForever, watch::kForever, &site);
+    } catch (const std::exception&) {
+      self->follow(post);
+    }
+  });
 }
 
 bool Messenger::follow(const std::shared_ptr<Post>& post, const std::function<bool()>& give_up) {

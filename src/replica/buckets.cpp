@@ -68,6 +68,7 @@ bool EarlyBuckets::give_way() {
   if (!begun_ || buckets_.empty() || current_pass() < 0) {
     return false;
   }
+  take_back_void();
   crowded_ = true;
   while (sent_ < buckets_.size()) {
     send_next();
@@ -141,19 +142,20 @@ comm::Body EarlyBuckets::body_for(Bucket& bucket, const watch::Signature& signat
           {comm::kernel_dtype(tensor.scalar_type()), shm::ReduceOp::sum, ranks.size()});
     };
   }
-  bucket.flight = std::make_shared<comm::Flight>();
-  return [engine = engine_->shared_from_this(), tensor = bucket.memory, flight = bucket.flight,
+  bucket.fate = std::make_shared<Fate>();
+  return [engine = engine_->shared_from_this(), tensor = bucket.memory, fate = bucket.fate,
           filled = comm::Marker(comm::current_stream(device())), side = side_, signature,
           timeout = timeout_](Collectives& ranks, Wait& call) {
     if (!comm::DeviceEngine::announce(ranks, call, signature)) {
+      fate->is_void = true;
       return;
     }
     const c10::OptionalStreamGuard on_side(side);
     const comm::Unrecorded unrecorded;
     filled.hold_up(side);
     tensor.div_(ranks.size());
-    *flight = engine->launch(signature, timeout,
-                             [&](c10d::Backend& backend) { return start_sum(backend, tensor); });
+    fate->flight = engine->launch(
+        signature, timeout, [&](c10d::Backend& backend) { return start_sum(backend, tensor); });
   };
 }
 
@@ -163,6 +165,7 @@ void EarlyBuckets::send_next() {
   bucket.ticket = std::make_shared<comm::Ticket>();
   bucket.ticket->signature = {.operation = "bucket",
                               .count = bucket.memory.numel(),
+                              .detail = sent_,
                               .title = watch::concat("gradient bucket ", sent_ + 1, " of ", model_),
                               .early = true};
   bucket.ticket->timeout = timeout_;
@@ -219,8 +222,8 @@ size_t EarlyBuckets::collect(size_t count, const Parameters& parameters,
     channel().wait(*bucket.ticket);
     TORCH_CHECK(!bucket.is_void(), "another thread has used the group of ", model_,
                 " on its device during a backward pass. Give that thread a group of its own.");
-    if (bucket.flight) {
-      engine_->finish(*bucket.flight);
+    if (bucket.fate) {
+      engine_->finish(bucket.fate->flight);
     }
     std::vector<DenseGradient> gradients;
     std::vector<at::Tensor> targets;

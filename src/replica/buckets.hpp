@@ -73,14 +73,19 @@ class EarlyBuckets {
     at::Tensor place;  // in the bucket's memory
     std::optional<Stamp> copied{};
   };
+  /// What becomes of a bucket on an engine.
+  struct Fate {
+    comm::Flight flight;
+    std::atomic<bool> is_void{false};
+  };
   struct Bucket {
     at::Tensor memory;
     std::vector<Slot*> slots;
     size_t missing = 0;
     std::shared_ptr<comm::Ticket> ticket{};
-    std::shared_ptr<comm::Flight> flight{};
+    std::shared_ptr<Fate> fate{};
 
-    bool is_void() const { return flight && ticket->done && !ticket->error && !flight->work; }
+    bool is_void() const { return fate && fate->is_void; }
   };
   struct Arrival {
     size_t position;

@@ -144,22 +144,20 @@ void Fingerprint::take(const Parameters& parameters, uint64_t round) {
   }
 }
 
-uint64_t Fingerprint::after_step(const Parameters& parameters, uint64_t round, size_t optimizer,
-                                 std::vector<double> rates) {
+void Fingerprint::after_step(const Parameters& parameters, uint64_t round, size_t optimizer,
+                             std::vector<double> rates) {
   ++steps_;
   stepped_ = round;
-  Optimizer& known = optimizers_[optimizer];
-  known = {round, known.round == round ? known.steps + 1 : 1, std::move(rates)};
+  rates_[optimizer] = std::move(rates);
   if (active() && !(late_ && sample_ && sample_->round != round)) {
     take(parameters, round);
   }
-  return known.steps;
 }
 
 std::vector<double> Fingerprint::rates() const {
   std::vector<double> all;
-  for (const auto& [first, optimizer] : optimizers_) {
-    all.insert(all.end(), optimizer.rates.begin(), optimizer.rates.end());
+  for (const auto& [optimizer, own] : rates_) {
+    all.insert(all.end(), own.begin(), own.end());
   }
   return all;
 }
@@ -303,7 +301,9 @@ std::string Fingerprint::explain(Meeting& meeting) const {
                   contrast(&History::steps, [](uint64_t n) { return n; }),
                   ". Every rank has to step, or skip a step, with all the others.");
   }
-  if (!unanimous(all, &History::rates)) {
+  // Ranks that each step a share of the model have different optimizers.
+  if (!unanimous(all, &History::rates) &&
+      unanimous(all, [](const History& history) { return history.rates.size(); })) {
     return concat("The learning rate differs: ", contrast(&History::rates, show_rates), ". ",
                   kStepTheScheduler);
   }

@@ -48,10 +48,9 @@ class Fingerprint {
 
   void set_late(bool late) { late_ = late; }
 
-  /// An optimizer is known by the first parameter that it holds. Returns how many steps it has made
-  /// since that round.
-  uint64_t after_step(const Parameters& parameters, uint64_t round, size_t optimizer,
-                      std::vector<double> rates);
+  /// An optimizer is known by the first parameter that it holds.
+  void after_step(const Parameters& parameters, uint64_t round, size_t optimizer,
+                  std::vector<double> rates);
   /// `round` is the last one that has closed.
   Print print(const Parameters& parameters, uint64_t round);
   /// Throws on all ranks, or warns. With a communication hook, the replicas differ on purpose if
@@ -78,11 +77,6 @@ class Fingerprint {
     at::Tensor sum{};  // in its place, if it comes late
     comm::Marker summed{};
   };
-  struct Optimizer {
-    uint64_t round = 0;  // that its last step followed
-    uint64_t steps = 0;  // since that round
-    std::vector<double> rates;
-  };
 
   std::vector<double> rates() const;
   Window window(const Parameters& parameters, uint64_t round) const;
@@ -101,9 +95,9 @@ class Fingerprint {
   uint64_t stepped_ = 0;   // the round that the last optimizer step followed
   uint64_t steps_ = 0;
   std::vector<std::optional<uint64_t>> equal_after_;  // by window
-  std::map<size_t, Optimizer> optimizers_;
-  std::vector<double> unequal_rates_;  // this rank's, when the ranks' first differed
-  uint64_t unequal_after_ = 0;         // the round that the step with those followed
+  std::map<size_t, std::vector<double>> rates_;       // by optimizer
+  std::vector<double> unequal_rates_;                 // this rank's, when the ranks' first differed
+  uint64_t unequal_after_ = 0;                        // the round that the step with those followed
 };
 
 }  // namespace lockstep::replica

@@ -1,6 +1,8 @@
 // The parameters of a replica, which may change at any time after wrapping.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include <memory>
 #include <vector>
 
@@ -8,6 +10,9 @@
 #include "replica/model.hpp"
 
 namespace lockstep::replica {
+
+/// Of tensors.
+using Addresses = ska::flat_hash_set<const void*>;
 
 using Parameter = Subscription;
 

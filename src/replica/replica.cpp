@@ -12,11 +12,6 @@ using watch::concat;
 /// Small enough to get going early in backward, and large enough to hide a network's latency.
 constexpr size_t kEarlyBucket = size_t{4} << 20;
 
-/// Gradients that are set by hand open no round, so steps have to bring the comparison about. Fewer
-/// in a row are common, and not always made on all ranks: one sets up the optimizer's state, say.
-constexpr uint64_t kStepsWithoutRound = 8;
-constexpr uint64_t kStepsPerComparison = 100;
-
 struct Roll {
   std::mutex mutex;
   std::vector<std::weak_ptr<Replica>> replicas;
@@ -305,16 +300,12 @@ bool Replica::after_step(const Addresses& stepped, std::vector<double> rates) {
     fingerprint_.suspect(Fingerprint::Cause::unaveraged_step);
     compare_in_full("the comparison after an optimizer step on unaveraged gradients of", false,
                     true);
-  }
-  const uint64_t steps =
-      fingerprint_.after_step(parameters_, stats_.rounds, optimizer, std::move(rates));
-  const auto has_gradient = [](const auto& each) { return each->tensor().grad().defined(); };
-  if (steps % kStepsPerComparison == kStepsWithoutRound && !unaveraged && syncing_ &&
-      !some_have_joined_ && fingerprint_.active() &&
-      std::ranges::any_of(parameters_.all(), has_gradient)) {
+  } else if (syncing_ && !some_have_joined_ && fingerprint_.active() &&
+             streak_.after_step(stats_.rounds, parameters_, stepped, rates)) {
     fingerprint_.suspect(Fingerprint::Cause::no_round);
     compare_in_full("the comparison after optimizer steps without a round of", false, true);
   }
+  fingerprint_.after_step(parameters_, stats_.rounds, optimizer, std::move(rates));
   note_verified();
   return true;
 }

@@ -3,8 +3,6 @@
 // where a method says so.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -17,12 +15,10 @@
 #include "replica/comm_hook.hpp"
 #include "replica/fingerprint.hpp"
 #include "replica/pool.hpp"
+#include "replica/streak.hpp"
 #include "replica/values.hpp"
 
 namespace lockstep::replica {
-
-/// Of tensors.
-using Addresses = ska::flat_hash_set<const void*>;
 
 struct Options {
   std::string name;  // of the model, for reports
@@ -162,6 +158,7 @@ class Replica final : public Listener, public std::enable_shared_from_this<Repli
   Buffers buffers_;
   std::optional<EarlyBuckets> early_;
   Fingerprint fingerprint_;
+  Streak streak_;
   Reservation reservation_;
   shm::Clock::time_point last_met_ = shm::Clock::now();
 

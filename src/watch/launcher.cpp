@@ -57,10 +57,6 @@ bool will_print(std::string_view report) {
   return path.starts_with(concat("/proc/", getppid(), '/')) && noted.ends_with(report);
 }
 
-bool wants_trace() { return !path_in(kTrace).empty(); }
-
-void add_to_trace(std::string_view lines) {
-  std::ofstream(path_in(kTrace), std::ios::app) << lines;
-}
+std::string trace_file() { return path_in(kTrace); }
 
 }  // namespace lockstep::watch::launcher

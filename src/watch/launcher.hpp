@@ -1,6 +1,7 @@
 // What a process tells an ancestor that has launched it, through that one's anonymous files.
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "watch/status.hpp"
@@ -15,8 +16,7 @@ void note_error(const Failure& failure);
 /// Whether `lockstep run` will print this report if this process fails now.
 bool will_print(std::string_view report);
 
-bool wants_trace();
-/// Appends in one piece, since all ranks share the file.
-void add_to_trace(std::string_view lines);
+/// The path of the file that all ranks append their events to. Empty if there is none.
+std::string trace_file();
 
 }  // namespace lockstep::watch::launcher

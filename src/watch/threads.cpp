@@ -2,7 +2,6 @@
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
@@ -48,10 +47,10 @@ std::optional<uintptr_t> parked_on(pid_t thread) {
   if (command != FUTEX_WAIT && command != FUTEX_WAIT_BITSET) {
     return std::nullopt;
   }
-  // Other processes can wake a futex that is not private. That of a join holds the thread's id.
+  // Other processes can wake a futex that is not private. That of a join holds the thread's id,
+  // and that of a lock at most 2.
   const auto joined = static_cast<pid_t>(value);
-  const bool own =
-      (operation & FUTEX_PRIVATE_FLAG) != 0 || (joined > getpid() && !name(joined).empty());
+  const bool own = (operation & FUTEX_PRIVATE_FLAG) != 0 || (joined > 2 && !name(joined).empty());
   return own ? std::optional(address) : std::nullopt;
 }
 

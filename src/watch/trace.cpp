@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <mutex>
 #include <utility>
 
@@ -14,6 +15,7 @@ namespace {
 
 struct Log {
   std::mutex mutex;
+  std::string file;
   int rank = 0;
   size_t count = 0;
   std::string lines;
@@ -29,8 +31,9 @@ Log* log = new Log;
 std::atomic<bool> enabled{false};
 
 void begin(int global_rank) {
-  enabled = launcher::wants_trace();
   const std::scoped_lock lock(log->mutex);
+  log->file = launcher::trace_file();
+  enabled = !log->file.empty();
   log->rank = global_rank;
 }
 
@@ -48,9 +51,10 @@ void record(std::string_view name, std::string_view group, shm::Clock::time_poin
 void flush() {
   std::unique_lock lock(log->mutex);
   const std::string lines = std::exchange(log->lines, {});
-  lock.unlock();
   if (!lines.empty()) {
-    launcher::add_to_trace(lines);
+    std::ofstream file(log->file, std::ios::app);
+    lock.unlock();
+    file << lines;  // in one write
   }
 }
 

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from oracle import mlp, one_pass
 from ranks import all_pids, await_waiting, on, report_of, wrap
 from test_errors import assert_says, layouts, pairs
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import lockstep
 from lockstep import DivergenceError
@@ -116,19 +118,19 @@ def test_ranks_that_step_after_different_rounds():
     assert_says(report_of(DivergenceError, body), "have diverged")
 
 
-def train_without_backward(rank, averaged):
+def train_without_backward(rank, averaged, make=torch.optim.SGD):
     model = wrap(mlp())
     parameters = list(model.parameters())
-    optimizer = torch.optim.SGD(parameters, lr=0.1)
-    for _ in range(10 * rank):  # as for a plot of the schedule
+    optimizer = make(parameters, lr=0.1)
+    for _ in range(10 * rank * (make is torch.optim.SGD)):  # as for a plot of the schedule
         optimizer.step()
-    one_pass(model, rank)
     for step in range(120):
         gradients = torch.autograd.grad(model(torch.ones(5) * rank).sum(), parameters)
         for parameter, parameter.grad in zip(parameters, gradients, strict=True):
             if step < averaged:
                 dist.all_reduce(parameter.grad)
         optimizer.step()
+    return optimizer
 
 
 @pytest.mark.parametrize("averaged", [0, 20])
@@ -139,7 +141,12 @@ def test_gradients_that_are_set_by_hand(averaged):
 
 @on("aa")
 def test_gradients_that_are_set_and_averaged_by_hand(rank):
-    train_without_backward(rank, averaged=120)
+    optimizer = train_without_backward(rank, averaged=120)
+    for _ in range(200 * rank):  # the same plot, afterwards
+        optimizer.step()
+    train_without_backward(
+        rank, 120, partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
+    )
 
 
 @pytest.mark.parametrize("error", [DivergenceError, lockstep.MismatchError])

@@ -29,14 +29,24 @@ def fail(_):
     raise torch.OutOfMemoryError
 
 
+def loss_with_a_call(model, rank):
+    loss = model(data(rank, 4, 5)).square().mean()
+    loss.register_hook(lambda _: sum_of_ranks() and None)
+    loss.backward()
+
+
+@pytest.mark.parametrize("another_inside", [False, True])
 @on("aaa+")
-def test_a_call_after_passes_that_failed_at_different_buckets(rank):
+def test_a_call_after_passes_that_failed_at_different_buckets(rank, another_inside):
     model = wrap(mlp(nn.Linear(7, 7)))
     check(model)
     layer = model.module[(0, 1, 3)[rank]]
     with layer.bias.register_hook(fail), contextlib.suppress(torch.OutOfMemoryError):
         one_pass(model, rank, salt=9)
     assert sum_of_ranks() == 3
+    if another_inside:  # before the next round opens
+        check(model, loss_with_a_call)
+        return
     check(model)
     early = model.stats().early_bytes
     check(model, steps=60)

@@ -424,7 +424,8 @@ def test_a_slow_start_is_mentioned_once(late, capfd):
 
     ready = Barrier(2)
     run(body, backend=None)
-    assert capfd.readouterr().err.count(f"rank {1 - late} has waited 0 s for rank {late} to") == 1
+    said = re.findall(r"rank (\d) has waited \d+ s for rank (\d) to join", capfd.readouterr().err)
+    assert said.count((str(1 - late), str(late))) == 1
 
 
 @layouts

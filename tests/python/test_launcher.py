@@ -110,9 +110,12 @@ def test_errors_in_chains(tmp_path):
         finally:
             dist.barrier()
     try:
-        dist.all_reduce(torch.ones(1 + rank))
-    except dist.DistError as error:
-        raise RuntimeError(f"wrapped on {rank}") from error
+        open("no checkpoint yet")
+    except OSError:
+        try:
+            dist.all_reduce(torch.ones(1 + rank))
+        except dist.DistError as error:
+            raise RuntimeError(f"wrapped on {rank}") from error
     """
     result = launch("run", "-n", "3", "--max-restarts=2", script(tmp_path, TRAINING, faults))
     first, second = re.split(r"lockstep: restart \d of 2", result.stderr)
