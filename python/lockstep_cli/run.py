@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import ctypes
 import itertools
 import os
@@ -48,8 +49,11 @@ def main(options: argparse.Namespace) -> int:
 
     # Blocked before PyTorch starts any thread, so that they all come to `supervise`.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    # Exit handlers run in reverse, so these come after any other.
+    ending: dict[int, int] = {}
+    atexit.register(_skip_teardown, ending)
     if restartable := options.max_restarts and chosen.forkable:
-        atexit.register(warm.at_exit)  # first, so that it runs last
+        atexit.register(warm.at_exit)
     from lockstep import _summary  # noqa: PLC0415
 
     on_torch_import()  # again, in case PyTorch's autoloading is disabled
@@ -79,7 +83,16 @@ def main(options: argparse.Namespace) -> int:
         sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
     else:
         guard.dismiss()
+    ending[os.getpid()] = status
     return status
+
+
+def _skip_teardown(statuses: dict[int, int]) -> None:
+    """The launcher has run no code of the user's, and unloading PyTorch takes a second."""
+    if os.getpid() in statuses:
+        with contextlib.suppress(OSError):
+            sys.stderr.flush()
+        os._exit(statuses[os.getpid()])
 
 
 def _attempt(

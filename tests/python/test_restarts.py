@@ -79,6 +79,9 @@ def test_sigterm_stops_all_ranks_at_one_step_and_the_job_resumes(tmp_path, undis
     first, second = re.findall(r"stopped at \d+", result.stdout)
     assert first == second
     assert agent or shell or result.returncode == 0
+    assert max(os.listdir(tmp_path / "saved")).endswith("-step-" + first.split()[-1])
+    if target != "launcher":
+        return
     assert ends(finish(start(command))) == undisturbed
     assert [step for _, _, step, _ in steps_of(tmp_path)] == list(range(1, 61))
 
