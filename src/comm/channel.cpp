@@ -143,6 +143,7 @@ bool Channel::wait(Ticket& ticket, Timeout limit) {
     }
   }
   if (ticket.error) {
+    stream_.watch().note_heard();
     std::rethrow_exception(ticket.error);
   }
   return true;
@@ -166,7 +167,7 @@ void Channel::drain() {
 void Channel::close() {
   const std::scoped_lock lock(mutex_);
   stream_.close();
-  if (finished_ == stream_.issued()) {
+  if (idle()) {
     transport_.reset();
   }
 }

@@ -48,6 +48,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// How many calls this rank has made.
   uint64_t calls() const { return stream_.issued(); }
 
+  bool idle() const { return finished_ == calls(); }
+
   /// Makes a call on this thread.
   template <typename Function>
   void run(const Signature& signature, Timeout timeout, Function&& body) {

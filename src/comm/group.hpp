@@ -60,15 +60,20 @@ class Group {
   /// Numbers the models that are wrapped on this group, from 1.
   uint64_t next_model() { return ++models_; }
 
-  /// Finishes the collectives that nobody has waited for. Their errors stay with them.
+  /// Finishes the collectives that nobody has waited for. Their errors are printed, not thrown.
   void drain() {
+    const watch::Watch& watch = circle().job->watch();
+    const bool heard = watch.heard();
     try {
       calls_->drain();
       drain_engines();
     } catch (const std::exception&) {
-      if (circle().job->watch().healthy()) {  // then it was Ctrl-C
+      if (watch.healthy()) {  // then it was Ctrl-C
         throw;
       }
+    }
+    if (!heard && !calls_->idle()) {
+      watch.tell_unheard();
     }
   }
 

@@ -25,9 +25,16 @@ void Work::complete(const std::exception_ptr& error) {
   finish(error);
   const std::scoped_lock lock(mutex_);
   if (future_ && !std::exchange(fulfilled_, true)) {
+    note(error);
     // Its callbacks may make further calls and wait for them, so they get a thread of their own.
     handle_.job->helpers().run(
         [future = future_, error, outputs = outputs_] { fulfil(*future, error, outputs); });
+  }
+}
+
+void Work::note(const std::exception_ptr& error) const {
+  if (error) {
+    handle_.job->watch().note_heard();
   }
 }
 
@@ -40,7 +47,12 @@ bool Work::wait(std::chrono::milliseconds timeout) {
          watch::concat("wait() reached its timeout of ", timeout.count(),
                        " ms. The call is still under way, and can be waited for again.")});
   }
-  return c10d::Work::wait(kNoTimeout);
+  try {
+    return c10d::Work::wait(kNoTimeout);
+  } catch (...) {
+    note(std::current_exception());
+    throw;
+  }
 }
 
 bool Work::isCompleted() {
@@ -66,6 +78,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
     fulfilled_ = completed_;
     if (completed_) {
+      note(exception_);
       fulfil(*future_, exception_, outputs_);
     } else {
       watched_ = watch::census::note_future(future_.get(), sizeof(c10::ivalue::Future));

@@ -34,6 +34,9 @@ class Work final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
+  /// The program is about to get this error, if it is one.
+  void note(const std::exception_ptr& error) const;
+
   std::vector<at::Tensor> outputs_;
   Handle handle_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <iostream>
 #include <utility>
 
 #include "watch/census.hpp"
@@ -127,8 +128,19 @@ void Watch::check_process() const {
 
 void Watch::refuse() const {
   check_process();
+  if (!census::in_helper()) {
+    note_heard();
+  }
   raise(board_.failed() ? board_.failure()
                         : Failure{Fault::closed, "the process group has been destroyed"});
+}
+
+void Watch::tell_unheard() const {
+  if (board_.failed()) {
+    note_heard();
+    std::cerr << concat(
+        "lockstep: a call that was never waited for has failed: ", board_.failure().report, '\n');
+  }
 }
 
 void Watch::fail(const Failure& failure) {

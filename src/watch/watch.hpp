@@ -43,6 +43,11 @@ class Watch {
   void check_process() const;
   /// Fails the whole job: every call of every rank raises this, now and from now on.
   void fail(const Failure& failure);
+  /// Whether the program has got an error of the job's, from a call or from its Work.
+  bool heard() const { return heard_; }
+  void note_heard() const { heard_ = true; }
+  /// Prints the job's failure, if it has one, for a program that will not get it any more.
+  void tell_unheard() const;
   /// Fails the job because this rank has given up half-way through a call.
   void abandon(const std::string& call, const std::string& reason);
 
@@ -74,6 +79,7 @@ class Watch {
   Courier* courier_;
   Inspector inspector_;
   std::atomic<bool> leaving_{false};
+  mutable std::atomic<bool> heard_{false};
 
   std::mutex mutex_;
   std::condition_variable changed_;

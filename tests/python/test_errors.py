@@ -129,6 +129,23 @@ def test_afterwards_every_call_fails_at_once_and_a_new_start_works(layout):
     run(body, layout, backend=None)
 
 
+@pytest.mark.parametrize("waited", [False, True])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_mismatch_that_nobody_waits_for_is_told_at_the_end(waited, late, capfd):
+    def body(rank):
+        work = dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        while late and not work.is_completed():
+            time.sleep(0.01)
+        if waited:
+            with pytest.raises(MismatchError):
+                work.wait()
+        dist.destroy_process_group()
+
+    run(body)
+    told = capfd.readouterr().err.count("never waited for has failed: ranks 0 and 1 made calls")
+    assert told == (0 if waited else 2)
+
+
 @on("aaa", "aab")
 def test_models_that_differ_are_named_and_the_group_stays_usable(rank):
     with pytest.raises(MismatchError, match=r"rank 2 +1.bias is float32\[7\].*" + SITE):
