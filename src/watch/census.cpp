@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <csignal>
 #include <list>
 #include <map>
 #include <mutex>
@@ -65,6 +67,15 @@ thread_local Thread this_thread;
 bool serves_sockets(pid_t thread) {
   const std::string name = threads::name(thread);
   return name.starts_with("pt_tcpstore") || name == "gloo_tcp_loop";
+}
+
+/// A handler of one of these may wake a thread. Those of other signals end the job.
+bool awaits_signals() {
+  return std::ranges::any_of(std::array{SIGALRM, SIGUSR1, SIGUSR2, SIGIO}, [](int signal) {
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+  });
 }
 
 }  // namespace
@@ -137,7 +148,7 @@ bool the_rest_sleep(size_t waiting) {
     return true;
   }
   const std::vector<pid_t> all = threads::all();
-  return !all.empty() && std::ranges::all_of(all, [&](pid_t thread) {
+  return !all.empty() && !awaits_signals() && std::ranges::all_of(all, [&](pid_t thread) {
     return known.contains(thread) || threads::parked_on(thread) || serves_sockets(thread);
   });
 }

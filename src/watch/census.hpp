@@ -26,7 +26,7 @@ std::shared_ptr<void> note_future(const void* memory, size_t bytes);
 size_t count();
 
 /// Whether those that are not among the `waiting` are asleep for as long as these wait: on the
-/// future of a call, or on anything else while no thread is left to wake them. Asks the kernel.
+/// future of a call, or on anything else while nothing is left to wake them. Asks the kernel.
 bool the_rest_sleep(size_t waiting);
 
 }  // namespace lockstep::watch::census

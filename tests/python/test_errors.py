@@ -267,7 +267,7 @@ def test_a_deadlock_of_the_stock_wrapper():
     assert_says(report_of(DeadlockError, body), "rank 0 +barrier", "rank 1 +all_reduce")
 
 
-@pytest.mark.parametrize("waker", ["timer", "busy thread", "process"])
+@pytest.mark.parametrize("waker", ["timer", "busy thread", "process", "signal"])
 def test_a_rank_that_something_else_will_wake_is_only_slow(waker):
     woken = Event() if waker == "process" else threading.Event()
 
@@ -288,6 +288,9 @@ def test_a_rank_that_something_else_will_wake_is_only_slow(waker):
                 threading.Timer(1.6, woken.set).start()
             elif waker == "busy thread":
                 threading.Thread(target=keep_busy).start()
+            elif waker == "signal":
+                signal.signal(signal.SIGALRM, lambda *_: woken.set())
+                signal.alarm(2)
             woken.wait()
         dist.barrier(group)
         return (future_of_a_sum(None) if rank else future).wait()[0].item()
