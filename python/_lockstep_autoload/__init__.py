@@ -13,7 +13,7 @@ STORE_PORT = "LOCKSTEP_STORE_PORT"
 SIGNALLED_ALONE = "LOCKSTEP_SIGNALLED_ALONE"
 #: Where processes note that they have used Lockstep: see lockstep._summary.
 ROLL = "LOCKSTEP_ROLL"
-#: Where a rank that is an executable leaves the last error that Lockstep has raised in it.
+#: Where a rank leaves the last error that Lockstep has raised in it.
 LAST_ERROR = "LOCKSTEP_LAST_ERROR"
 #: Where all ranks write their events under `lockstep run --trace`.
 TRACE = "LOCKSTEP_TRACE"

@@ -4,12 +4,12 @@ import json
 import os
 import signal
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import IO
 
 #: The errors that another attempt would only meet again.
 LASTING = ("MismatchError", "DeadlockError", "DivergenceError")
-#: An executable that goes on for this many seconds after an error has got over it.
+#: A rank that goes on for this many seconds after an error has got over it.
 _RECOVERY = 60
 
 
@@ -34,7 +34,7 @@ class Report:
 class Outcome:
     rank: int
     reports: IO[str]  # where the rank writes its report
-    last_error: IO[bytes] | None = None  # all that an executable says
+    last_error: IO[bytes]  # where the core leaves any error that it raises
     pid: int = 0
     ended: bool = False
     report: Report | None = None
@@ -50,24 +50,33 @@ class Outcome:
         file = self.reports.fileno()
         line = os.pread(file, os.fstat(file).st_size, 0)
         if line.endswith(b"\n"):
-            self.report = Report(**json.loads(line))
-        elif status and (noted := self._last_error(status)):
-            self.report = noted
+            self.report = self._with_last_error(Report(**json.loads(line)))
         elif status and status < 0:
             cause = f"signal {-status} ({signal.strsignal(-status)})"
-            self.report = Report(ended_at, 128 - status, f"{{ranks}} ended by {cause}")
+            report = Report(ended_at, 128 - status, f"{{ranks}} ended by {cause}")
+            self.report = self._with_last_error(report) if status == -signal.SIGABRT else report
         elif status:
-            self.report = Report(ended_at, status, f"{{ranks}} exited with status {status}")
+            report = Report(ended_at, status, f"{{ranks}} exited with status {status}")
+            self.report = self._with_last_error(report)
 
-    def _last_error(self, status: int) -> Report | None:
-        if not self.last_error or (status < 0 and status != -signal.SIGABRT):
-            return None
+    def _with_last_error(self, report: Report) -> Report:
+        """An executable says nothing else, and a script may have caught or disguised it."""
         text = self.last_error.read().partition(b"\0")[0].decode(errors="backslashreplace")
         age = time.time() - os.fstat(self.last_error.fileno()).st_mtime
-        if not text or age > _RECOVERY:
-            return None
-        status, lasting = status if status > 0 else 128 - status, text.startswith(LASTING)
-        return Report(time.monotonic() - age, status, "{ranks} failed:", text, True, lasting)
+        if not text or age > _RECOVERY or report.shared:
+            return report
+        lasting = report.lasting or text.startswith(LASTING)
+        if report.text or report.lasting:
+            return replace(report, lasting=lasting)
+        return Report(time.monotonic() - age, report.status, "{ranks} failed:", text, True, lasting)
+
+
+def cause_is_to_come(outcomes: list[Outcome]) -> bool:
+    """Ranks have only lost another, which still runs: it may be cleaning up after its own error."""
+    return all(
+        each.report.shared and not each.report.lasting if each.report else not each.ended
+        for each in outcomes
+    )
 
 
 def _failures(outcomes: list[Outcome]) -> list[tuple[Report, int]]:

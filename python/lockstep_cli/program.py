@@ -63,7 +63,7 @@ def _run_by_this_python(executable: str, args: list[str]) -> Program | None:
         executable, sys.executable
     ):
         return None
-    match args:
+    match args[args[:1] == ["-u"] :]:  # ranks are unbuffered anyway
         case ["-m", module, *rest]:
             return Program("module", module, rest, fresh=True)
         case [script, *rest] if script.endswith(".py") and os.path.isfile(script):

@@ -73,12 +73,12 @@ def main(options: argparse.Namespace) -> int:
         if not status or stopped or would_recur(outcomes) or restarts == options.max_restarts:
             break
         clear_away(outcomes, guard)
-        sys.stderr.write(f"{text}lockstep: restart {restarts + 1} of {options.max_restarts}\n")
+        _say(f"{text}lockstep: restart {restarts + 1} of {options.max_restarts}\n")
         listener = _listen(options.master_port or 0)
 
     if timeline and events:
         trace.convert(events, timeline)
-    sys.stderr.write(text)
+    _say(text)
     if status:
         sys.last_value = SystemExit(status)  # nothing is to be said after the root cause
     else:
@@ -87,11 +87,14 @@ def main(options: argparse.Namespace) -> int:
     return status
 
 
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # nobody reads any more
+        print(text, end="", file=sys.stderr, flush=True)
+
+
 def _skip_teardown(statuses: dict[int, int]) -> None:
     """The launcher has run no code of the user's, and unloading PyTorch takes a second."""
     if os.getpid() in statuses:
-        with contextlib.suppress(OSError):
-            sys.stderr.flush()
         os._exit(statuses[os.getpid()])
 
 
@@ -108,9 +111,7 @@ def _attempt(
     bindings = cores.bindings(options.ranks)
     launcher, outcomes = os.getpid(), []
     for number in range(options.ranks):
-        outcome = Outcome(number, _nameless_file())
-        if chosen.kind == "executable":
-            outcome.last_error = _shared_file(LAST_ERROR)
+        outcome = Outcome(number, _nameless_file(), _shared_file(LAST_ERROR))
         streams = relay.connect(number, logs[number]) if relay else {}
         if (pid := os.fork()) == 0:
             listener.close()
@@ -186,7 +187,7 @@ def _export(options: argparse.Namespace) -> None:
     )
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    for name in ("RANK", "LOCAL_RANK", ROLL, LAST_ERROR, TRACE):  # of a job that encloses this one
+    for name in ("RANK", "LOCAL_RANK", ROLL, TRACE):  # of a job that encloses this one
         os.environ.pop(name, None)
 
 

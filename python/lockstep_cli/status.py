@@ -73,9 +73,6 @@ def _describe(ranks: Ranks, earlier: Ranks, seconds: float) -> dict[str, Any]:
         }
         for rank, old in zip(ranks, earlier, strict=True)
     ]
-    for row in rows:  # a rank that sleeps on a future has a helper wait in its stead
-        if row["waiting"] and not (row["rounds_per_second"] or row["waiting_share"]):
-            row["waiting_share"] = 1.0
     # The straggler is the rank that the others wait for, and so the one that waits least.
     least, most = (pick(rows, key=lambda row: row["waiting_share"]) for pick in (min, max))
     lagging = most["waiting_share"] - least["waiting_share"] > 0.1
@@ -87,6 +84,8 @@ def _command(ranks: Ranks) -> str:
     for rank in ranks:
         with contextlib.suppress(OSError):
             if words := Path(f"/proc/{rank['pid']}/cmdline").read_bytes().split(b"\0")[:-1]:
+                if words[2:3] == [b"lockstep_cli.rank"]:  # the launcher's way to start a script
+                    del words[1:5]
                 return shlex.join(map(os.fsdecode, words))
     return ""
 

@@ -10,7 +10,7 @@ import signal
 import time
 from pathlib import Path
 
-from .outcome import Outcome
+from .outcome import Outcome, cause_is_to_come
 
 
 def _heeded(*signals: signal.Signals) -> set[signal.Signals]:
@@ -74,6 +74,7 @@ def supervise(ranks: list[Outcome], kill_after: float, *, wrapped: bool) -> bool
     deadline: float | None = None
     told = False  # to end
     stopped = False
+    unexplained = 0.0  # when a rank was first missed
     lingering = False  # a shell ends at SIGTERM, while the script that it has started still saves
     while running := [r for r in ranks if not r.ended or (lingering and _has_remains(r))]:
         received = signal.sigtimedwait(SIGNALS, 0.1)
@@ -92,6 +93,10 @@ def supervise(ranks: list[Outcome], kill_after: float, *, wrapped: bool) -> bool
         for rank in running:
             rank.update(_status(rank.pid))
         failed = any(rank.report for rank in ranks)
+        if failed and deadline is None and not told and cause_is_to_come(ranks):
+            unexplained = unexplained or time.monotonic()
+            if time.monotonic() < unexplained + kill_after:
+                continue
         if failed and deadline is None:
             deadline = time.monotonic() + (kill_after if told else _TERMINATE_AFTER)
         if deadline and time.monotonic() > deadline:

@@ -120,7 +120,7 @@ void Channel::execute(Ticket& ticket, bool in_background) {
 void Channel::submit(const std::shared_ptr<Ticket>& ticket) {
   stream_.watch().check();  // before the lock, which a forked child may have inherited locked
   const std::scoped_lock lock(mutex_);
-  ticket->number = issue();
+  ticket->number = issue(ticket->signature);
   queue_.push_back(ticket);
   ++queued_;
   last_ticket_ = ticket;

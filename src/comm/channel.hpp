@@ -23,6 +23,16 @@ using Body = std::function<void(shm::Collectives&, Wait&)>;
 /// Gets the error, or null.
 using OnDone = std::function<void(const std::exception_ptr&)>;
 
+/// Grows whenever this process makes a call with more than a few numbers in it.
+inline std::atomic<uint64_t> bulk_calls{0};
+
+inline void count_bulk(const Signature& signature) {
+  constexpr int64_t kFew = 16;
+  if (signature.count > kFew || !signature.sizes.empty()) {  // a lost update does no harm
+    bulk_calls.store(bulk_calls.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+}
+
 /// A call that runs in the background.
 struct Ticket {
   Signature signature;
@@ -53,7 +63,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// Makes a call on this thread.
   template <typename Function>
   void run(const Signature& signature, Timeout timeout, Function&& body) {
-    const uint64_t number = issue();
+    const uint64_t number = issue(signature);
     Wait wait(stream_, id(number), signature, timeout);
     wait.hold_a_turn();
     try {
@@ -86,9 +96,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
     return {.role = role_, .stream = stream_.id(), .number = number};
   }
   watch::CallId id(const Ticket& ticket, bool in_background) const;
-  uint64_t issue() {
+  uint64_t issue(const Signature& signature) {
     stream_.watch().check();
     watch::census::note_call();
+    count_bulk(signature);
     const uint64_t number = stream_.issue();
     stream_.check();  // after the number, which keeps `close` from freeing the transport
     return number;

@@ -31,6 +31,7 @@ Messenger::Messenger(Circle circle)
 void Messenger::start(const std::shared_ptr<Post>& post) {
   stream_.check();
   watch::census::note_call();
+  count_bulk(post->signature);
   post->id = {.role = post->sending ? watch::Role::send : watch::Role::receive,
               .stream = stream_.id(),
               .peer = post->peer < 0 ? -1 : circle_.ranks[post->peer],

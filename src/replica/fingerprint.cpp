@@ -290,7 +290,9 @@ std::string Fingerprint::explain(Meeting& meeting) const {
   }
   if (any(Cause::no_round)) {
     return "The optimizer keeps stepping without a backward pass. Gradients that come from "
-           "autograd's grad(), or are set by hand, are not averaged: all-reduce them yourself.";
+           "autograd's grad(), or are set by hand, are not averaged: all-reduce them yourself. If "
+           "the "
+           "replicas are meant to differ for a while, step inside no_sync().";
   }
   if (any(Cause::step_in_backward)) {
     return "A hook consumes gradients inside backward, where they are still this rank's own. "

@@ -255,7 +255,7 @@ void Replica::note_verified() {
 }
 
 void Replica::compare_in_full(const std::string& title, bool buffers, bool routine) {
-  Meeting meeting = meet("comparison", title);
+  Meeting meeting = meet(routine ? watch::Word("optimizer step") : "comparison", title);
   const bool same_buffers = compare_structure(meeting);
   fingerprint_.verify(
       meeting, parameters_,
@@ -301,7 +301,7 @@ bool Replica::after_step(const Addresses& stepped, std::vector<double> rates) {
     compare_in_full("the comparison after an optimizer step on unaveraged gradients of", false,
                     true);
   } else if (syncing_ && !some_have_joined_ && fingerprint_.active() &&
-             streak_.after_step(stats_.rounds, parameters_, stepped, rates)) {
+             streak_.after_step(stats_.rounds + comm::bulk_calls, parameters_, stepped, rates)) {
     fingerprint_.suspect(Fingerprint::Cause::no_round);
     compare_in_full("the comparison after optimizer steps without a round of", false, true);
   }

@@ -1,8 +1,10 @@
 // Gradients that are set by hand open no round, so optimizer steps have to bring a comparison
 // about.
 //
-// All ranks have to arrive at that together. So a step does not count if only some may make it: one
-// that changes nothing, one that is heard of twice, or one on a rank's own share of the model.
+// A program that moves tensors between its steps is taken to look after the replicas itself. All
+// ranks have to arrive at the comparison together, so a step does not count if only some may make
+// it: one that changes nothing, one that is heard of twice, or one on a rank's own share of the
+// model.
 #pragma once
 
 #include <algorithm>
@@ -15,12 +17,13 @@ namespace lockstep::replica {
 
 class Streak {
  public:
-  /// `round` is the last one that has closed. Returns whether the replicas are to be compared.
-  bool after_step(uint64_t round, const Parameters& parameters, const Addresses& stepped,
+  /// `contacts` grows with each round, and with each call that may have carried gradients. Returns
+  /// whether the replicas are to be compared.
+  bool after_step(uint64_t contacts, const Parameters& parameters, const Addresses& stepped,
                   const std::vector<double>& rates) {
-    if (round != round_) {
+    if (contacts != contacts_) {
       *this = {};
-      round_ = round;
+      contacts_ = contacts;
       return false;
     }
     at::Tensor gradient;
@@ -33,12 +36,12 @@ class Streak {
       }
     }
     const bool idle = !rates.empty() && std::ranges::count(rates, 0.0) == std::ssize(rates);
-    return gradient.defined() && !idle && is_new(gradient) && ++steps_ % kPeriod == kFirst;
+    return gradient.defined() && !idle && is_new(gradient) && ++steps_ % kSteps == 0;
   }
 
  private:
-  static constexpr uint64_t kFirst = 4;
-  static constexpr uint64_t kPeriod = 100;
+  /// More than the inner loops of meta-learning make.
+  static constexpr uint64_t kSteps = 50;
 
   bool is_new(const at::Tensor& gradient) {
     const int64_t version = gradient.is_inference() ? 0 : gradient._version();
@@ -48,7 +51,7 @@ class Streak {
     return !same;
   }
 
-  uint64_t round_ = 0;
+  uint64_t contacts_ = 0;
   uint64_t steps_ = 0;
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> seen_;
   int64_t version_ = 0;

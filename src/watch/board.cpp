@@ -140,7 +140,7 @@ bool Board::crowded() const {
 void Board::publish(int seat, Status status) {
   std::string bytes = encode(status);
   if (bytes.size() > kStatusBytes) {
-    status.blocked = false;
+    status.blocked = status.still = false;
     status.posted.clear();
     status.waits.resize(std::min<size_t>(status.waits.size(), 1));
     bytes = encode(status);
@@ -166,7 +166,7 @@ Status Board::read(int seat) const {
   Status status = bytes.empty() ? Status{} : decode<Status>(bytes);
   status.presence = presence;
   if (presence != Presence::running) {
-    status.blocked = false;
+    status.blocked = status.still = false;
     status.waits.clear();
   }
   return status;

@@ -63,6 +63,24 @@ thread_local Thread this_thread;
   this_thread.id = 0;
 });
 
+std::map<pid_t, bool> known_threads() {
+  const std::scoped_lock lock(roll->mutex);
+  std::map<pid_t, bool> known = roll->threads;
+  known[getpid()] = true;
+  return known;
+}
+
+/// What those that are counted sleep on.
+std::vector<uintptr_t> parked_among(const std::map<pid_t, bool>& known) {
+  std::vector<uintptr_t> addresses;
+  for (const auto& [thread, is_counted] : known) {
+    if (const auto address = is_counted ? threads::parked_on(thread) : std::nullopt) {
+      addresses.push_back(*address);
+    }
+  }
+  return addresses;
+}
+
 /// Stores and Gloo have threads that only move bytes. Whoever waits for those sets a timeout.
 bool serves_sockets(pid_t thread) {
   const std::string name = threads::name(thread);
@@ -125,30 +143,24 @@ std::shared_ptr<void> note_future(const void* memory, size_t bytes) {
 
 size_t count() { return 1 + roll->others; }
 
-bool the_rest_sleep(size_t waiting) {
-  std::unique_lock lock(roll->mutex);
-  std::map<pid_t, bool> known = roll->threads;
-  lock.unlock();
-  known[getpid()] = true;
-  size_t parked = 0;
-  size_t on_futures = 0;
-  for (const auto& [thread, is_counted] : known) {
-    if (const auto address = is_counted ? threads::parked_on(thread) : std::nullopt) {
-      ++parked;
-      const std::scoped_lock futures_lock(roll->mutex);
-      on_futures += std::ranges::count_if(roll->futures, [&](const Range& future) {
-        return future.begin <= *address && *address < future.end;
-      });
-    }
+bool the_rest_await_futures(size_t waiting) {
+  const std::vector<uintptr_t> addresses = parked_among(known_threads());
+  const std::scoped_lock lock(roll->mutex);
+  for (const Range& future : roll->futures) {
+    waiting += std::ranges::count_if(addresses, [&](uintptr_t address) {
+      return future.begin <= address && address < future.end;
+    });
   }
-  if (parked == 0 || waiting + parked < count()) {
+  return waiting >= count();
+}
+
+bool the_rest_sleep(size_t waiting) {
+  const std::map<pid_t, bool> known = known_threads();
+  if (waiting + parked_among(known).size() < count() || awaits_signals()) {
     return false;
   }
-  if (waiting + on_futures >= count()) {
-    return true;
-  }
   const std::vector<pid_t> all = threads::all();
-  return !all.empty() && !awaits_signals() && std::ranges::all_of(all, [&](pid_t thread) {
+  return !all.empty() && std::ranges::all_of(all, [&](pid_t thread) {
     return known.contains(thread) || threads::parked_on(thread) || serves_sockets(thread);
   });
 }

@@ -25,8 +25,10 @@ std::shared_ptr<void> note_future(const void* memory, size_t bytes);
 
 size_t count();
 
-/// Whether those that are not among the `waiting` are asleep for as long as these wait: on the
-/// future of a call, or on anything else while nothing is left to wake them. Asks the kernel.
+// These ask the kernel about the threads that are not among the `waiting`.
+/// Whether those that are counted all sleep on the futures of calls.
+bool the_rest_await_futures(size_t waiting);
+/// Whether all of them, counted or not, sleep with nothing else left to wake them.
 bool the_rest_sleep(size_t waiting);
 
 }  // namespace lockstep::watch::census

@@ -120,12 +120,13 @@ std::optional<Finding> find_loss(const Snapshot& snapshot, const std::vector<Wit
   return best;
 }
 
-// A rank is free if it is not blocked, or if one of its waits can be ended by free ranks.
+// A rank is free if it is not `kHeld`, or if one of its waits can be ended by free ranks.
+template <bool Status::* kHeld>
 std::optional<Finding> find_deadlock(const Snapshot& snapshot, const std::vector<Witness>& waits) {
   std::vector<bool> stuck(snapshot.statuses.size());
   std::vector<std::vector<int>> needs;
   for (const Witness& witness : waits) {
-    stuck[witness.rank] = snapshot.statuses[witness.rank].blocked;
+    stuck[witness.rank] = snapshot.statuses[witness.rank].*kHeld;
     needs.push_back(awaited(snapshot, witness));
   }
   const auto is_free = [&](int rank) { return !stuck[rank] && !snapshot.statuses[rank].gone(); };
@@ -168,7 +169,10 @@ std::optional<Finding> find_timeout(const Snapshot& snapshot, const std::vector<
 
 std::optional<Finding> diagnose(const Snapshot& snapshot) {
   const std::vector<Witness> waits = all_waits(snapshot);
-  for (const auto find : {find_mismatch, find_loss, find_timeout, find_deadlock}) {
+  // A thread that waits for another thread often waits for a call whose partner on another rank has
+  // yet to make its first. So a rank that is only still makes a cycle only with others that are.
+  for (const auto find : {find_mismatch, find_loss, find_timeout, find_deadlock<&Status::blocked>,
+                          find_deadlock<&Status::still>}) {
     if (std::optional<Finding> finding = find(snapshot, waits)) {
       return finding;
     }

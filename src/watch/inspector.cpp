@@ -134,7 +134,8 @@ void Inspector::mention_slow_waits(const Snapshot& snapshot) {
       continue;
     }
     const Pending& wait = status.foremost();
-    if (wait.seconds >= slow_limit_.count() && (status.blocked || !wait.in_helper)) {
+    if (wait.seconds >= slow_limit_.count() &&
+        (status.blocked || status.still || !wait.in_helper)) {
       const std::pair call(wait.id.stream, wait.id.number == 0 ? wait.serial : wait.id.number);
       if (std::exchange(mentioned_, call) != call) {
         std::cerr << report_slow(snapshot, {rank, &wait}) + '\n';

@@ -50,6 +50,8 @@ void note_error(const Failure& failure) {
   }
 }
 
+void forget_error() { std::fstream(path_in(kLastError)) << '\0'; }
+
 bool will_print(std::string_view report) {
   const std::string path = path_in(kLastError);
   std::string noted;

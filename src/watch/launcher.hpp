@@ -11,8 +11,10 @@ namespace lockstep::watch::launcher {
 /// Says that Lockstep is in use. Returns whether anyone has asked.
 bool note_use();
 
-/// Leaves the error for `lockstep run`, which cannot see into a rank that is an executable.
+/// Leaves the error for `lockstep run`, in case the program fails with it and does not say so.
 void note_error(const Failure& failure);
+/// The program has started anew, and so has got over it.
+void forget_error();
 /// Whether `lockstep run` will print this report if this process fails now.
 bool will_print(std::string_view report);
 

@@ -104,8 +104,8 @@ struct Progress {
 
 struct Status {
   Presence presence = Presence::unknown;
-  bool blocked =
-      false;  // every thread that could make a call is in `waits`, or sleeps until one ends
+  bool blocked = false;  // every thread that could make a call is in `waits`, or on their futures
+  bool still = false;    // no thread at all can go on before one of `waits` ends
   std::vector<Pending> waits;
   std::vector<StreamState> streams;
   std::vector<CallId> posted;  // unfinished sends and receives, waited for or not
@@ -113,7 +113,8 @@ struct Status {
   Progress progress;
 
   static auto fields(auto& s) {
-    return std::tie(s.presence, s.blocked, s.waits, s.streams, s.posted, s.tallies, s.progress);
+    return std::tie(s.presence, s.blocked, s.still, s.waits, s.streams, s.posted, s.tallies,
+                    s.progress);
   }
 
   bool gone() const { return presence >= Presence::left; }

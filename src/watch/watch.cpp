@@ -8,6 +8,7 @@
 
 #include "watch/census.hpp"
 #include "watch/language.hpp"
+#include "watch/launcher.hpp"
 #include "watch/report.hpp"
 #include "watch/stream.hpp"
 #include "watch/text.hpp"
@@ -19,8 +20,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kIdleBeat = 50ms;
-/// In seconds. Shorter waits are common, and no reason to look at the other threads.
-constexpr double kLongWait = 0.1;
+/// Between looks at all threads, of which there may be hundreds.
+constexpr auto kRollCall = 100ms;
 
 int seat_of(const std::vector<Member>& members, int rank) {
   return static_cast<int>(std::ranges::count(members.begin(), members.begin() + rank,
@@ -38,6 +39,7 @@ Watch::Watch(std::vector<Member> members, int rank, std::shared_ptr<shm::Arena> 
       board_(std::move(arena)),
       courier_(courier),
       inspector_(members_, rank, board_, courier) {
+  launcher::forget_error();
   trace::begin(members_[rank].global_rank);
   std::unique_lock lock(mutex_);
   thread_ = std::thread([this] { run(); });
@@ -58,7 +60,7 @@ void Watch::stop() {
 
 Status Watch::status() {
   Status status;
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   status.presence = leaving_ ? Presence::left : Presence::running;
   status.progress = progress_;
   status.streams.assign(closed_.begin(), closed_.end());
@@ -72,11 +74,27 @@ Status Watch::status() {
     status.waits.assign(waits_.begin(), waits_.end());
     status.blocked = waits_.size() >= census::count();
   }
-  lock.unlock();
-  if (!status.blocked && !status.waits.empty() && status.waits.front().seconds >= kLongWait) {
-    status.blocked = census::the_rest_sleep(status.waits.size());
-  }
   return status;
+}
+
+void Watch::look_at_threads(Status& status) {
+  const Clock::time_point now = Clock::now();
+  const std::chrono::duration<double> beat = now - std::exchange(last_look_, now);
+  if (status.waits.empty()) {
+    still_ = false;
+    last_roll_call_ = now;
+    return;
+  }
+  if (now - last_roll_call_ >= kRollCall) {
+    still_ = census::the_rest_sleep(status.waits.size());
+    last_roll_call_ = now;
+  }
+  status.still = still_;
+  status.blocked = status.blocked || census::the_rest_await_futures(status.waits.size());
+  if (const Pending& wait = status.foremost(); wait.in_helper && (status.blocked || still_)) {
+    const std::scoped_lock lock(mutex_);
+    progress_.waiting_seconds += std::min(beat.count(), wait.seconds);
+  }
 }
 
 void Watch::run() {
@@ -93,7 +111,9 @@ void Watch::run() {
     const bool waiting = !waits_.empty();
     lock.unlock();
     if (!vacated) {
-      board_.publish(seat_, status());
+      Status current = status();
+      look_at_threads(current);
+      board_.publish(seat_, std::move(current));
     }
     if (ending && !std::exchange(vacated, true)) {
       board_.vacate(seat_);

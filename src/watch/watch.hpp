@@ -70,6 +70,8 @@ class Watch {
   [[noreturn]] void refuse() const;
   void run();
   Status status();
+  /// Adds what it takes the kernel to see. For the watch's thread.
+  void look_at_threads(Status& status);
 
   std::vector<Member> members_;
   int rank_;
@@ -80,6 +82,10 @@ class Watch {
   Inspector inspector_;
   std::atomic<bool> leaving_{false};
   mutable std::atomic<bool> heard_{false};
+
+  Clock::time_point last_look_;
+  Clock::time_point last_roll_call_;
+  bool still_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;

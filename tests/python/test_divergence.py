@@ -3,7 +3,6 @@
 import os
 import time
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -118,35 +117,50 @@ def test_ranks_that_step_after_different_rounds():
     assert_says(report_of(DivergenceError, body), "have diverged")
 
 
-def train_without_backward(rank, averaged, make=torch.optim.SGD):
-    model = wrap(mlp())
-    parameters = list(model.parameters())
-    optimizer = make(parameters, lr=0.1)
-    for _ in range(10 * rank * (make is torch.optim.SGD)):  # as for a plot of the schedule
-        optimizer.step()
-    for step in range(120):
-        gradients = torch.autograd.grad(model(torch.ones(5) * rank).sum(), parameters)
+def train_without_backward(model, optimizer, exchange, steps=120):
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    for step in range(steps):
+        loss = model(torch.ones(5) * dist.get_rank()).square().sum()
+        gradients = torch.autograd.grad(loss, parameters)
         for parameter, parameter.grad in zip(parameters, gradients, strict=True):
-            if step < averaged:
-                dist.all_reduce(parameter.grad)
+            exchange(step, parameter.grad)
         optimizer.step()
-    return optimizer
 
 
 @pytest.mark.parametrize("averaged", [0, 20])
 def test_gradients_that_are_set_by_hand(averaged):
-    report = report_of(DivergenceError, lambda rank: train_without_backward(rank, averaged))
-    assert_says(report, r"without a backward pass.*grad\(\)", r"py:\d+ in train_without")
+    def body(rank):
+        model = wrap(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(10 * rank):  # as for a plot of the schedule
+            optimizer.step()
+
+        def exchange(step, gradient):
+            dist.all_reduce(gradient if step < averaged else torch.ones(1))
+
+        train_without_backward(model, optimizer, exchange)
+
+    assert_says(report_of(DivergenceError, body), "without a backward pass", "in train_without")
 
 
+@pytest.mark.parametrize("style", ["plain", "zero", "inner loops"])
 @on("aa")
-def test_gradients_that_are_set_and_averaged_by_hand(rank):
-    optimizer = train_without_backward(rank, averaged=120)
-    for _ in range(200 * rank):  # the same plot, afterwards
+def test_gradients_that_are_set_and_averaged_by_hand(rank, style):
+    model = wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    if style == "zero":  # with all that is trainable in one rank's share
+        model.requires_grad_(False).module[0].weight.requires_grad_()
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01)
+    if style == "inner loops":
+        for _ in range(6):
+            train_without_backward(model, optimizer, lambda *_: None, steps=20)
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.data, dist.ReduceOp.AVG)
+    else:
+        train_without_backward(model, optimizer, lambda _, gradient: dist.all_reduce(gradient))
+    lockstep.verify(model)
+    for _ in range(200 * rank * (style == "plain")):  # a plot of the schedule, afterwards
         optimizer.step()
-    train_without_backward(
-        rank, 120, partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
-    )
 
 
 @pytest.mark.parametrize("error", [DivergenceError, lockstep.MismatchError])

@@ -32,6 +32,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from lockstep import DeadlockError, DivergenceError, MismatchError, PeerLostError, verify
+from lockstep_cli import status
 
 layouts = pytest.mark.parametrize("layout", ["aaa", "aab"])
 pairs = pytest.mark.parametrize("layout", ["aa", "ab"])
@@ -298,6 +299,19 @@ def test_a_rank_that_something_else_will_wake_is_only_slow(waker):
     assert run(body, "aaa") == [3, 3, 3]
 
 
+def test_a_thread_that_is_late_for_its_first_call_while_another_rank_joins_its_own():
+    def body(rank):
+        group = dist.new_group()
+        with ThreadPoolExecutor() as pool:  # as an asynchronous save does
+            saved = pool.submit(lambda: (time.sleep(1.8 * (rank == 0)), dist.barrier(group)))
+            if rank == 1:
+                saved.result()
+            dist.barrier()
+        saved.result()
+
+    run(body)
+
+
 @layouts
 @pytest.mark.parametrize(
     ("ending", "error"),
@@ -505,6 +519,8 @@ def test_a_long_wait_on_a_future_is_mentioned(capfd):
             await_waiting(first, call="all_reduce")
             time.sleep(1.5)
         future_of_a_sum(None).wait()
+        rows = [row for board in status._read_boards().values() for row in board]
+        assert next(row for row in rows if row["pid"] == first)["waiting_seconds"] > 0.5
 
     run(body, before=lambda _: os.environ.update(LOCKSTEP_SLOW_SECONDS="0.5"))
     assert_says(capfd.readouterr().err, r"rank 0 has waited \d s for rank 1 in all_reduce.*" + SITE)

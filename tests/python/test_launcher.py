@@ -101,6 +101,21 @@ def test_the_root_cause_comes_once_and_last(tmp_path, fault, status, last_words)
     assert "runpy" not in result.stderr
 
 
+def test_the_error_of_a_rank_that_cleans_up_for_long_is_the_cause(tmp_path):
+    faults = """
+    try:
+        assert rank == 0, "my own"
+        step()
+    except dist.DistError:
+        sys.exit(3)
+    finally:
+        dist.destroy_process_group()
+        time.sleep(4 * rank)
+    """
+    result = launch("run", "-n", "2", script(tmp_path, TRAINING, faults))
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "AssertionError: my own")
+
+
 def test_errors_in_chains(tmp_path):
     faults = """
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

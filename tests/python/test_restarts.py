@@ -91,6 +91,12 @@ def test_sigterm_stops_all_ranks_at_one_step_and_the_job_resumes(tmp_path, undis
     [
         ("assert rank == 0, 'flaky'; step()", 3, "AssertionError: flaky"),
         ("dist.all_reduce(torch.zeros(1 + rank))", 1, "MismatchError"),
+        (
+            "dist.all_reduce(torch.zeros(1 + rank), async_op=True).get_future()"
+            ".then(lambda done: done.wait()).wait() if rank else dist.barrier()",
+            1,
+            "RuntimeError: Got the following",
+        ),
         ("step() if rank else dist.barrier()", 1, "DeadlockError"),
         ("model.module.bias.data += rank; lockstep.verify(model)", 1, "DivergenceError"),
         ("os.kill(os.getppid(), signal.SIGTERM); time.sleep(60)", 1, "signal 15"),
