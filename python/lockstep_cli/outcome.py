@@ -73,7 +73,7 @@ class Outcome:
 
 def cause_is_to_come(outcomes: list[Outcome]) -> bool:
     """Ranks have only lost another, which still runs: it may be cleaning up after its own error."""
-    return all(
+    return not all(each.report for each in outcomes) and all(
         each.report.shared and not each.report.lasting if each.report else not each.ended
         for each in outcomes
     )
