@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import resource
 import signal
 import socket
 import sys
@@ -25,6 +26,8 @@ from .program import Program
 from .supervise import SIGNALS, STOPPING, Guard, clear_away, supervise
 
 _PR_SET_PDEATHSIG = 1
+#: The launcher holds its streams, log, report, last error and connection to the store.
+_FILES_PER_RANK = 6
 
 
 def main(options: argparse.Namespace) -> int:
@@ -42,6 +45,7 @@ def main(options: argparse.Namespace) -> int:
         # Without an address of its own, the agent would take the same port for every job.
         options.standalone |= one_host and not (options.master_port or options.rdzv_endpoint)
         _hand_over(chosen, options)
+    _make_room_for_files(options.ranks)
     timeline = trace.open_output(options.trace) if options.trace else None
     logs = _open_logs(options.log_dir, options.ranks)
     _export(options)
@@ -137,6 +141,11 @@ def _attempt(
         if log and each.report and each.report.text:
             log.write(each.report.text.encode(errors="backslashreplace") + b"\n")
     return outcomes, stopped
+
+
+def _make_room_for_files(ranks: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, soft + _FILES_PER_RANK * ranks), hard))
 
 
 def _nameless_file() -> IO[str]:

@@ -178,6 +178,12 @@ def test_a_script_ends_as_it_does_under_python(tmp_path):
     assert (tmp_path / "rank0.log").read_text().endswith("ValueError: late\n")
 
 
+def test_many_ranks_under_a_low_limit_of_open_files():
+    command = ["prlimit", "--nofile=64:", *LOCKSTEP, "run", "-n", "40", "echo", "here"]
+    result = finish(start(command))
+    assert (result.returncode, result.stdout.count("here")) == (0, 40), result.stderr
+
+
 def test_the_first_executable_to_fail_gives_the_status():
     ranks = "[ $RANK = 1 ] && exit 7; trap 'exit 1' TERM; sleep 99 & wait"
     assert launch("run", "-n", "2", "sh", "-c", ranks).returncode == 7
