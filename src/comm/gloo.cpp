@@ -1,6 +1,7 @@
 // The engine on PyTorch's Gloo backend. All that depends on Gloo's behaviour is in this file.
 
 #include <sched.h>
+#include <sys/prctl.h>
 
 #include <chrono>
 #include <list>
@@ -37,6 +38,7 @@ class Store {
 
 #include "comm/engine.hpp"
 #include "shm/time.hpp"
+#include "watch/census.hpp"
 
 namespace lockstep::comm {
 namespace {
@@ -68,6 +70,21 @@ class BatchScheduling {
   }
 
   bool changed_;
+};
+
+/// The watch knows Gloo's network thread by its name, which older versions leave to be inherited.
+class NetworkThreadName {
+ public:
+  NetworkThreadName() {
+    prctl(PR_GET_NAME, own_.data());
+    prctl(PR_SET_NAME, watch::census::kGlooThread);
+  }
+  NetworkThreadName(const NetworkThreadName&) = delete;
+  NetworkThreadName& operator=(const NetworkThreadName&) = delete;
+  ~NetworkThreadName() { prctl(PR_SET_NAME, own_.data()); }
+
+ private:
+  std::array<char, 16> own_{};
 };
 
 class Gloo final : public Engine {
@@ -179,6 +196,7 @@ std::unique_ptr<Engine> connect_gloo(c10d::Store& store, const std::string& pref
                                      int size, std::chrono::milliseconds timeout) {
   auto options = [&] {
     const BatchScheduling inherited_by_its_threads;
+    const NetworkThreadName inherited_too;
     return c10d::ProcessGroupGloo::Options::create_default(timeout);
   }();
   options->threads = 1;  // they serve collectives only

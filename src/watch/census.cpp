@@ -84,7 +84,7 @@ std::vector<uintptr_t> parked_among(const std::map<pid_t, bool>& known) {
 /// Stores and Gloo have threads that only move bytes. Whoever waits for those sets a timeout.
 bool serves_sockets(pid_t thread) {
   const std::string name = threads::name(thread);
-  return name.starts_with("pt_tcpstore") || name == "gloo_tcp_loop";
+  return name.starts_with("pt_tcpstore") || name == kGlooThread;
 }
 
 /// A handler of one of these may wake a thread. Those of other signals end the job.

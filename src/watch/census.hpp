@@ -8,6 +8,8 @@
 
 namespace lockstep::watch::census {
 
+inline constexpr const char* kGlooThread = "gloo_tcp_loop";
+
 /// Counts the calling thread from now until it ends, unless it is a helper.
 void note_call();
 
