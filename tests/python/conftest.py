@@ -12,4 +12,4 @@ import torch._dynamo  # noqa: F401  (optimizers import it lazily: do that once, 
 # A shell has its background jobs ignore Ctrl-C, and the ranks would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest.register_assert_rewrite("ranks", "oracle", "programs", "operations", "commands")
+pytest.register_assert_rewrite("reports", "ranks", "oracle", "programs", "operations", "commands")

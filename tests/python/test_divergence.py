@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from oracle import mlp, one_pass
 from ranks import all_pids, await_waiting, on, report_of, wrap
-from test_errors import assert_says, layouts, pairs
+from reports import assert_says, layouts, pairs
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
